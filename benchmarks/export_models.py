@@ -1,0 +1,64 @@
+"""Write the benchmark's ONNX models into a folder. Runs in an environment that has PyTorch."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+
+# The CPU build of torchvision's compiled operators may be absent; only their schemas are needed.
+for _name in ("nms", "qnms"):
+    torch.library.define(f"torchvision::{_name}", "(Tensor a, Tensor b, float c) -> Tensor")
+
+import timm  # noqa: E402
+import torchvision  # noqa: E402
+from huggingface_hub import hf_hub_download  # noqa: E402
+
+PRETRAINED = {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"}
+SEEDED = {
+    "mobilenet_v2": lambda: timm.create_model("mobilenetv2_100"),
+    "efficientnet_b0": lambda: timm.create_model("efficientnet_b0"),
+    "deit_tiny": lambda: timm.create_model("deit_tiny_patch16_224"),
+    "shufflenet_v2": torchvision.models.shufflenet_v2_x1_0,
+    "densenet121": torchvision.models.densenet121,
+}
+
+
+def calibrated(model: torch.nn.Module) -> torch.nn.Module:
+    """Give fresh weights the statistics of trained ones, or activations vanish with depth."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.momentum = 1.0
+        model.train()(torch.rand(8, 3, 224, 224) * 2 - 1)
+    return model
+
+
+def export(name: str, path: Path) -> None:
+    if name == "minilm":
+        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+        return
+    torch.manual_seed(0)
+    if name in PRETRAINED:
+        model = timm.create_model(PRETRAINED[name], pretrained=True)
+    else:
+        model = calibrated(SEEDED[name]())
+    example = (torch.zeros(1, 3, 224, 224),)
+    torch.onnx.export(
+        model.eval(), example, path, input_names=["input"], opset_version=17, dynamo=False
+    )
+
+
+def main(folder: str, *names: str) -> None:
+    for name in names:
+        print(f"exporting {name}", file=sys.stderr)
+        partial = Path(folder, f"{name}.partial")
+        export(name, partial)
+        partial.replace(partial.with_suffix(".onnx"))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

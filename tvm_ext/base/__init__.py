@@ -1,0 +1,1 @@
+"""What every stage shares: errors, reading Relay graphs, and making passes."""
