@@ -171,10 +171,9 @@ def plain(value: Any) -> Any:
 
 
 def array_view(array: tvm.nd.NDArray) -> np.ndarray:
-    try:
-        view = np.from_dlpack(array)
-    except (RuntimeError, BufferError, TypeError, ValueError):
-        return array.numpy()  # bool, bfloat16 and device memory need a copy
+    if array.dtype not in _VIEWABLE or array.device != tvm.cpu() or 0 in array.shape:
+        return array.numpy()
+    view = np.from_dlpack(array)
     view.flags.writeable = False
     return view
 
@@ -184,6 +183,9 @@ def constant(value: Any, dtype: str | None = None) -> relay.Constant:
     return relay.Constant(tvm.nd.array(np.asarray(value, dtype, order="C")))
 
 
+_VIEWABLE = {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)} | {
+    f"float{bits}" for bits in (16, 32, 64)
+}
 _KINDS = {
     relay.Var: Kind.VAR,
     relay.Constant: Kind.CONSTANT,
