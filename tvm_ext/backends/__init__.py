@@ -1,0 +1,7 @@
+"""Our own back ends. Each is imported, and registered with TVM, when it is first named."""
+
+from tvm_ext.backends.backend import Backend
+
+
+def find(name: str) -> Backend | None:
+    return None

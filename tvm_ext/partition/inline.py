@@ -1,0 +1,80 @@
+"""Turning external and composite functions back into plain operators."""
+
+from collections.abc import Callable, Sequence
+
+import tvm
+from tvm import relay
+
+from tvm_ext.base.graph import Graph, Kind, Node, address, is_sealed, same, with_body
+from tvm_ext.base.passes import rewrite_functions, typed, with_functions
+
+BEGIN, END = "annotation.compiler_begin", "annotation.compiler_end"
+
+
+def inline_regions(mod: tvm.IRModule) -> tvm.IRModule:
+    """The module without external functions, composite functions and region annotations.
+
+    It computes the same values, and needs no code generator but TVM's own.
+    """
+    external = {
+        name: function
+        for name, function in mod.functions.items()
+        if attribute(function, "Compiler") is not None
+    }
+
+    def rule(node: Node, inputs: list[relay.Expr]) -> relay.Expr | None:
+        if node.op in (BEGIN, END):
+            return inputs[0]
+        if node.kind is not Kind.CALL or node.op is not None:
+            return None
+        function = external.get(node.expr.op, node.expr.op)
+        if any(attribute(function, key) is not None for key in ("Compiler", "Composite")):
+            return applied(function, inputs, rule)
+        if isinstance(function, relay.Function) and not is_sealed(function):
+            closure = with_body(function, Graph(function.body).rewrite(rule))
+            if not same(closure, function):
+                return relay.Call(closure, inputs, node.expr.attrs, span=node.expr.span)
+        return None
+
+    inlined = rewrite_functions(mod, lambda graph: graph.rewrite(rule))
+    if external:
+        inlined = with_functions(inlined, {})
+        kept = {name: f for name, f in inlined.functions.items() if name not in external}
+        inlined = tvm.IRModule(
+            kept, dict(inlined.type_definitions.items()), inlined.attrs, inlined.global_infos
+        )
+    return typed(inlined)
+
+
+def applied(
+    function: relay.Function,
+    arguments: Sequence[relay.Expr],
+    rule: Callable[[Node, list[relay.Expr]], relay.Expr | None] = lambda *_: None,
+) -> relay.Expr:
+    """The function's body on these arguments, rewritten by `rule` on the way."""
+    bound = {address(var): value for var, value in zip(function.params, arguments, strict=True)}
+    return Graph(function.body).rewrite(
+        lambda node, inputs: (
+            bound.get(address(node.expr)) if node.kind is Kind.VAR else rule(node, inputs)
+        )
+    )
+
+
+def attribute(function: relay.Expr, key: str) -> str | None:
+    """A text attribute of what may be a Relay function."""
+    if not isinstance(function, relay.Function) or function.attrs is None:
+        return None
+    return str(function.attrs[key]) if key in function.attrs else None
+
+
+def composite_name(node: Node) -> str | None:
+    """The name of the composite function that a node calls, as in "my_npu.conv_relu"."""
+    is_function_call = node.kind is Kind.CALL and node.op is None
+    return attribute(node.expr.op, "Composite") if is_function_call else None
+
+
+def operators(node: Node) -> list[Node]:
+    """The operator calls that a node stands for: itself, or those in its composite function."""
+    if composite_name(node) is None:
+        return [node] if node.op else []
+    return [inner for call in Graph(node.expr.op.body).calls() for inner in operators(call)]

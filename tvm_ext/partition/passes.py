@@ -1,0 +1,150 @@
+"""The passes `Partition` and `AnnotateAndMerge`."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+import tvm
+from tvm import relay
+
+from tvm_ext.base import findings
+from tvm_ext.base.errors import Error, explained
+from tvm_ext.base.graph import Graph, with_body
+from tvm_ext.base.passes import (
+    module_pass,
+    open_functions,
+    rewrite_functions,
+    typed,
+    with_functions,
+)
+from tvm_ext.partition.cost import Cost, TransferCost
+from tvm_ext.partition.dataflow import straightened
+from tvm_ext.partition.inline import operators
+from tvm_ext.partition.placement import Placement, Rules, place
+from tvm_ext.partition.regions import Region
+from tvm_ext.partition.rewrite import with_annotations, with_calls
+from tvm_ext.partition.targets import resolve, with_composites
+
+
+def Partition(
+    targets: str | Sequence[str],
+    *,
+    connected: bool = False,
+    cost: Cost | bool | None = None,
+    mod_name: str = "default",
+) -> tvm.transform.Pass:
+    """Move what the targets support into the fewest external functions. Bit-exact.
+
+        relu(x) * tanh(x) + y  ->  @npu_0(x, tanh(x), y)      if "npu" lacks only tanh
+
+    An operator goes to the first of `targets` that supports it. A region may consist of unrelated
+    parts unless `connected` is set. With `cost`, a function of a `Region` or True for
+    `TransferCost()`, only regions of negative cost are offloaded. `mod_name` goes into the
+    functions' names, as in `PartitionGraph`.
+    """
+    names = _names(targets)
+    if not (cost is None or isinstance(cost, bool) or callable(cost)):
+        raise Error(f"cost is {cost!r}. Give True, or a function from a region to a number.")
+    rules = Rules(connected=connected, cost=TransferCost() if cost is True else cost or None)
+
+    def run(mod: tvm.IRModule) -> tvm.IRModule:
+        prepared, placements = _place_all(mod, names, rules)
+        symbols = _symbols(placements, mod, mod_name)
+        functions = {}
+        for var, placement in placements.items():
+            if placement.regions:
+                callees = {region: relay.GlobalVar(symbols[region]) for region in placement.regions}
+                for number, (region, callee) in enumerate(callees.items()):
+                    functions[callee] = _external(region, symbols[region], number)
+                functions[var] = with_body(prepared[var], with_calls(placement, callees))
+        _publish(placements, symbols)
+        return with_functions(mod, functions) if functions else mod
+
+    return module_pass("Partition", run, opt_level=0)
+
+
+def AnnotateAndMerge(targets: str | Sequence[str]) -> tvm.transform.Pass:
+    """Mark few connected regions for stock `PartitionGraph`. Bit-exact.
+
+        tanh(relu(x) + y)  ->  tanh(end(relu(begin(x)) + begin(y)))
+
+    Stands in for `MergeComposite`, `AnnotateTarget` and `MergeCompilerRegions`.
+    """
+    names = _names(targets)
+
+    def run(mod: tvm.IRModule) -> tvm.IRModule:
+        prepared, placements = _place_all(mod, names, Rules(connected=True, needs_input=True))
+        functions = {
+            var: with_body(prepared[var], with_annotations(placement))
+            for var, placement in placements.items()
+            if placement.regions
+        }
+        _publish(placements, {})
+        return with_functions(mod, functions) if functions else mod
+
+    return module_pass("AnnotateAndMerge", run, opt_level=0)
+
+
+def _names(targets: str | Sequence[str]) -> list[str]:
+    names = [targets] if isinstance(targets, str) else list(targets)
+    if wrong := [name for name in names if not isinstance(name, str)]:
+        raise Error(f'{wrong[0]!r} is no name of a back end. Give names, as in ["dnnl"].')
+    return [str(name) for name in names]
+
+
+def _place_all(
+    mod: tvm.IRModule, names: list[str], rules: Rules
+) -> tuple[tvm.IRModule, dict[relay.GlobalVar, Placement]]:
+    if not names:
+        return mod, {}
+    targets = resolve(names, mod)
+    mod = with_composites(typed(rewrite_functions(mod, straightened)), targets)
+    return mod, {var: place(Graph(f.body), targets, rules) for var, f in open_functions(mod)}
+
+
+def _symbols(
+    placements: dict[relay.GlobalVar, Placement], mod: tvm.IRModule, mod_name: str
+) -> dict[Region, str]:
+    """Names in the style of `PartitionGraph`'s, which are C identifiers."""
+    taken = {str(var.name_hint) for var in mod.get_global_vars()}
+    numbers = itertools.count()
+
+    def candidates(stem: str) -> Iterator[str]:
+        return (re.sub(r"\W", "_", f"{stem}_{number}", flags=re.ASCII) for number in numbers)
+
+    symbols = {}
+    for var, placement in placements.items():
+        for region in placement.regions:
+            stem = f"tvmgen_{mod_name}_{region.target.compiler}_{var.name_hint}"
+            symbols[region] = next(name for name in candidates(stem) if name not in taken)
+    return symbols
+
+
+def _external(region: Region, symbol: str, number: int) -> relay.Function:
+    compiler = region.target.compiler
+    function = region.function(f"{compiler}_{number}")
+    hook = f"relay.ext.{compiler}.optimize"
+    if (optimize := tvm.get_global_func(hook, allow_missing=True)) is not None:
+        with explained(f'"{hook}" raised', f'Mend it, or leave "{compiler}" out.'):
+            function = optimize(typed(tvm.IRModule.from_expr(function)))["main"]
+    one = tvm.tir.IntImm("int32", 1)
+    attrs = {"Compiler": compiler, "global_symbol": symbol, "Primitive": one, "Inline": one}
+    return function.with_attr(attrs)
+
+
+def _publish(placements: dict[relay.GlobalVar, Placement], symbols: dict[Region, str]) -> None:
+    regions, host = [], []
+    for var, placement in placements.items():
+        function = str(var.name_hint)
+        for region in placement.regions:
+            names = {"name": symbols.get(region, ""), "function": function}
+            regions.append(names | dataclasses.asdict(region.summary))
+        host += [
+            {"op": n.op, "layer": findings.layer_name(n), "function": function, "reason": reason}
+            for call in placement.graph.calls()
+            if (reason := placement.host.get(call)) is not None
+            for n in operators(call)
+        ]
+    findings.publish("regions", regions)
+    findings.publish("host_operators", host)

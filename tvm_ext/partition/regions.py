@@ -1,0 +1,140 @@
+"""A region of a graph: what crosses its border, and the function that computes it."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import tvm
+from tvm import relay
+
+from tvm_ext.base.findings import layer_name
+from tvm_ext.base.graph import Kind, Node, TensorType
+from tvm_ext.partition import cost
+from tvm_ext.partition.dataflow import leaves
+from tvm_ext.partition.inline import operators
+from tvm_ext.partition.targets import Target
+
+
+@dataclass(eq=False)
+class Region:
+    """Tuple literals belong to whoever uses them, and fields of a result to its producer."""
+
+    target: Target
+    calls: list[Node]  # in the order of the graph
+    result: Node  # of the whole graph
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        nodes = []
+        for call in self.calls:
+            family = [call]
+            for node in family:  # grows as we go
+                family.extend(user for user in node.users if user.kind is Kind.ITEM)
+            nodes.extend(family)
+        return nodes
+
+    @cached_property
+    def inputs(self) -> list[Node]:
+        inside = set(self.nodes)
+        used = dict.fromkeys(leaf for call in self.calls for leaf in leaves(*call.inputs))
+        return [node for node in used if node not in inside and node.kind is not Kind.CONSTANT]
+
+    @cached_property
+    def outputs(self) -> list[Node]:
+        inside = set(self.nodes)
+
+        def escapes(node: Node) -> bool:
+            return node is self.result or any(
+                escapes(user) if user.kind is Kind.TUPLE else user not in inside
+                for user in node.users
+            )
+
+        return [node for node in self.nodes if escapes(node)]
+
+    def function(self, prefix: str = "region") -> relay.Function:
+        """Takes the tensors of `inputs` and gives those of `outputs`, both flat."""
+        params: list[relay.Var] = []
+
+        def parameter(tensor_type: relay.Type) -> relay.Var:
+            params.append(relay.Var(f"{prefix}_i{len(params)}", tensor_type))
+            return params[-1]
+
+        built = {node: assembled(node.expr.checked_type, parameter) for node in self.inputs}
+        for node in self.nodes:
+            built[node] = node.with_inputs([operand(source, built) for source in node.inputs])
+        results = [t for node in self.outputs for t in tensors(built[node], node.expr.checked_type)]
+        if len(results) == 1:
+            return relay.Function(params, results[0], self.output_types[0])
+        return relay.Function(params, relay.Tuple(results), relay.TupleType(self.output_types))
+
+    @cached_property
+    def output_types(self) -> list[relay.Type]:
+        return [t for node in self.outputs for t in _tensor_types(node.expr.checked_type)]
+
+    @cached_property
+    def summary(self) -> cost.Region:
+        inner = (operator for call in self.calls for operator in operators(call))
+        return cost.Region(
+            self.target.name,
+            tuple(cost.Operator(str(n.op), layer_name(n), _work(n)) for n in inner),
+            input_bytes=sum(t.size_bytes for node in self.inputs for t in _sizes(node)),
+            output_bytes=sum(t.size_bytes for node in self.outputs for t in _sizes(node)),
+        )
+
+
+def operand(node: Node, built: Mapping[Node, relay.Expr]) -> relay.Expr:
+    """The new form of an argument. Tuple literals are made afresh, and constants are shared."""
+    if node.kind is Kind.TUPLE:
+        return node.with_inputs([operand(field, built) for field in node.inputs])
+    return node.expr if node.kind is Kind.CONSTANT else built[node]
+
+
+def tensors(value: relay.Expr, value_type: relay.Type) -> Iterator[relay.Expr]:
+    """The tensors in a value that may be a tuple, in order."""
+    if not isinstance(value_type, relay.TupleType):
+        yield value
+        return
+    for index, field_type in enumerate(value_type.fields):
+        is_literal = isinstance(value, relay.Tuple)
+        field = value.fields[index] if is_literal else relay.TupleGetItem(value, index)
+        yield from tensors(field, field_type)
+
+
+def assembled(value_type: relay.Type, tensor: Callable[[relay.Type], relay.Expr]) -> relay.Expr:
+    """The inverse of `tensors`: a value of this type, from one call of `tensor` for each."""
+    if isinstance(value_type, relay.TupleType):
+        return relay.Tuple([assembled(field_type, tensor) for field_type in value_type.fields])
+    return tensor(value_type)
+
+
+def _tensor_types(value_type: relay.Type) -> list[relay.Type]:
+    if isinstance(value_type, relay.TupleType):
+        return [t for field_type in value_type.fields for t in _tensor_types(field_type)]
+    return [value_type]
+
+
+def _sizes(node: Node) -> list[TensorType]:
+    if isinstance(node.type, TensorType):
+        return [node.type]
+    return [
+        TensorType(tuple(int(e) if isinstance(e, tvm.tir.IntImm) else 1 for e in t.shape), t.dtype)
+        for t in _tensor_types(node.expr.checked_type)
+        if isinstance(t, relay.TensorType)
+    ]
+
+
+def _work(node: Node) -> int:
+    elements = sum(tensor.elements for tensor in _sizes(node))
+    name = str(node.op).rpartition(".")[2]
+    if name in ("dense", "matmul", "batch_matmul"):
+        left = _sizes(node.inputs[0])[0].shape
+        return elements * left[-2 if node.attrs.get("transpose_a") else -1]
+    if name.startswith("conv") and "kernel_layout" in node.attrs:
+        # Each weight meets each position once: of the result, or of the input if transposed.
+        data = node.inputs[0] if name.endswith("transpose") else node
+        axes = [axis for axis in node.attrs["data_layout"] if axis.isalpha()]
+        extents = zip(axes, _sizes(data)[0].shape, strict=False)
+        positions = math.prod(extent for axis, extent in extents if axis not in "Cc")
+        return positions * _sizes(node.inputs[1])[0].elements
+    return elements

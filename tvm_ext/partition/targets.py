@@ -1,0 +1,201 @@
+"""What each target supports: by TVM's attributes and pattern tables, or by our own back ends."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+from tvm import relay
+from tvm.relay.op.contrib.register import get_pattern_table
+
+from tvm_ext import backends
+from tvm_ext.backends.backend import Backend, Match, Unsupported
+from tvm_ext.base.errors import Error, explained
+from tvm_ext.base.graph import Graph, Kind, Node, same, with_body
+from tvm_ext.base.passes import open_functions, rewrite_functions, typed, with_functions
+from tvm_ext.partition.dataflow import already_annotated
+from tvm_ext.partition.inline import applied, composite_name
+
+_HIDDEN = "tvm_ext_hidden.operator"
+_CHECK_REMEDY = "Make the check return False for what the back end cannot run."
+
+
+class Target:
+    """A back end that TVM knows by its `target.<name>` attributes and its pattern table."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.compiler = name  # the functions' Compiler attribute, and the composites' prefix
+        self._checks: dict[str, Callable[[relay.Call], Any] | None] = {}
+
+    @property
+    def has_composites(self) -> bool:
+        return bool(get_pattern_table(self.name))
+
+    @property
+    def has_checks(self) -> bool:
+        return bool(relay.op.get("add").has_attr(f"target.{self.name}"))
+
+    def merge_composites(self, mod: tvm.IRModule) -> tvm.IRModule:
+        # Stock MergeComposite overwrites `main` with each function that it visits.
+        for entry in get_pattern_table(self.name) or ():
+            mod = self._merge_pattern(mod, *entry)
+        return mod
+
+    def _merge_pattern(
+        self, mod: tvm.IRModule, name: str, pattern: Any, check: Callable = lambda _: True
+    ) -> tvm.IRModule:
+        changed = {}
+        for var, function in open_functions(mod):
+            with explained(f'the pattern "{name}" of "{self.name}" raised', _CHECK_REMEDY):
+                body = pattern.partition(
+                    function.body, {"Composite": name}, lambda root: bool(check(root))
+                )
+            if not same(body, function.body):
+                changed[var] = with_body(function, body)
+        return typed(with_functions(mod, changed)) if changed else mod
+
+    def refusal(self, node: Node) -> str | None:
+        """Why this target does not take a call; None if it does."""
+        if node.op is None:
+            prefix, dot, _ = (composite_name(node) or "").partition(".")
+            return None if dot and prefix == self.compiler else "not one of its composites"
+        return self._operator_refusal(node, node.op)
+
+    def _operator_refusal(self, node: Node, op: str) -> str | None:
+        if op not in self._checks:
+            attribute = f"target.{self.name}"
+            self._checks[op] = relay.op.get(op).get_attr(attribute) if self.has_checks else None
+        if (check := self._checks[op]) is None:
+            return "unsupported operator"
+        with explained(f'the support check of "{self.name}" for {op} raised', _CHECK_REMEDY):
+            return None if check(node.expr) else "its support check declined"
+
+    def is_worthwhile(self, node: Node) -> bool:
+        """Whether a call that this target takes is reason enough for a region."""
+        return True
+
+    def review(self, region: Callable[[], relay.Function]) -> dict[int, str]:
+        """Which of a finished region's calls, by position, must go back to the host, and why."""
+        return {}
+
+
+class OwnTarget(Target):
+    """One of the back ends in `tvm_ext.backends`. All that it takes becomes a composite."""
+
+    has_composites = True
+    has_checks = False
+
+    def __init__(self, name: str, backend: Backend) -> None:
+        super().__init__(name)
+        self.compiler = backend.compiler
+        self._backend = backend
+
+    def merge_composites(self, mod: tvm.IRModule) -> tvm.IRModule:
+        return typed(rewrite_functions(mod, self._merge_matches))
+
+    def _merge_matches(self, graph: Graph) -> relay.Expr:
+        matches: dict[Node, Match] = {}
+        taken: set[Node] = set()
+        for node in graph.calls():
+            if node.op and node not in taken:
+                try:
+                    match = self._backend.match(node, taken)
+                except Unsupported:
+                    continue
+                taken.update(match.nodes)
+                matches[match.nodes[-1]] = match
+        new: dict[Node, relay.Expr] = {}
+        for node in graph.nodes:
+            if match_here := matches.get(node):
+                attrs = {"Composite": f"{self.compiler}.{match_here.kind}"}
+                function, inputs = _composite(match_here.nodes, attrs | self._backend.options)
+                new[node] = relay.Call(function, [new[i] for i in inputs], span=node.expr.span)
+            elif node not in taken:
+                new[node] = node.with_inputs([new[source] for source in node.inputs])
+        return new[graph.result]
+
+    def _operator_refusal(self, node: Node, op: str) -> str | None:
+        try:
+            self._backend.match(node, set())
+        except Unsupported as refusal:
+            return str(refusal)
+        return "it overlaps a group of operators that was matched first"
+
+    def is_worthwhile(self, node: Node) -> bool:
+        return (composite_name(node) or "").partition(".")[2] not in self._backend.minor_kinds
+
+    def review(self, region: Callable[[], relay.Function]) -> dict[int, str]:
+        return self._backend.review(region)
+
+
+def resolve(names: Sequence[str], mod: tvm.IRModule) -> list[Target]:
+    targets: dict[str, Target] = {}
+    for name in dict.fromkeys(names):
+        has_generator = tvm.get_global_func(f"relay.ext.{name}", allow_missing=True) is not None
+        backend = None if has_generator else backends.find(name)
+        target = Target(name) if backend is None else OwnTarget(name, backend)
+        if not (has_generator or target.has_composites or target.has_checks or _used(target, mod)):
+            raise Error(
+                f'unknown back end "{name}". Use "dnnl" or "ethos-u", or import the package that '
+                f'registers its "target.{name}" attributes or its pattern table.'
+            )
+        if (other := targets.setdefault(target.compiler, target)) is not target:
+            raise Error(f'"{other.name}" and "{name}" are the same back end. Name it once.')
+    return list(targets.values())
+
+
+def _used(target: Target, mod: tvm.IRModule) -> bool:
+    calls = (call for _, f in open_functions(mod) for call in Graph(f.body).calls())
+    return any(target.refusal(call) is None for call in calls)
+
+
+def with_composites(mod: tvm.IRModule, targets: Sequence[Target]) -> tvm.IRModule:
+    """Merge each target's composites. None swallows an operator that an earlier target takes."""
+    hidden = False
+    for rank, target in enumerate(targets):
+        if target.has_composites:
+            visible = _hide(mod, [earlier for earlier in targets[:rank] if earlier.has_checks])
+            hidden |= visible is not mod
+            mod = target.merge_composites(visible)
+    return typed(rewrite_functions(mod, lambda graph: graph.rewrite(_reveal))) if hidden else mod
+
+
+def _hide(mod: tvm.IRModule, earlier: Sequence[Target]) -> tvm.IRModule:
+    """Wrap the operators that are spoken for in functions, where no pattern sees them."""
+
+    def hide_in(graph: Graph) -> relay.Expr:
+        annotated = already_annotated(graph)
+
+        def rule(node: Node, inputs: list[relay.Expr]) -> relay.Expr | None:
+            if node.op and (node in annotated or any(t.refusal(node) is None for t in earlier)):
+                params = [relay.Var("hidden", source.expr.checked_type) for source in node.inputs]
+                attrs = {"Composite": _HIDDEN, "PartitionedFromPattern": ""}
+                return relay.Call(_function(params, node.with_inputs(params), attrs), inputs)
+            return None
+
+        return graph.rewrite(rule)
+
+    return typed(rewrite_functions(mod, hide_in))
+
+
+def _reveal(node: Node, inputs: list[relay.Expr]) -> relay.Expr | None:
+    return applied(node.expr.op, inputs) if composite_name(node) == _HIDDEN else None
+
+
+def _composite(nodes: Sequence[Node], attrs: dict[str, str]) -> tuple[relay.Function, list[Node]]:
+    """A function of these nodes that holds their constants, and the nodes that it takes."""
+    inner: dict[Node, relay.Expr] = {}
+    params: dict[Node, relay.Var] = {}
+    for node in nodes:
+        for source in node.inputs:
+            if source.kind is Kind.CONSTANT:
+                inner[source] = source.expr
+            elif source not in inner:
+                inner[source] = params[source] = relay.Var("input", source.expr.checked_type)
+        inner[node] = node.with_inputs([inner[source] for source in node.inputs])
+    attrs = {**attrs, "PartitionedFromPattern": ""}  # keeps TVM's patterns out of the body
+    return _function(list(params.values()), inner[nodes[-1]], attrs), list(params)
+
+
+def _function(params: list[relay.Var], body: relay.Expr, attrs: dict[str, str]) -> relay.Function:
+    return relay.Function(params, body, attrs=tvm.ir.make_node("DictAttrs", **attrs))
