@@ -1,0 +1,127 @@
+"""From a program to a plan, in three stages of which each may be left out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm_ext.memory.planning.blocks import Blocks, live_boxes
+from tvm_ext.memory.planning.overwriting import overwrite_dead_inputs
+from tvm_ext.memory.planning.packing import Box, height, pack, peak
+from tvm_ext.memory.planning.program import (
+    ALIGNMENT,
+    Place,
+    Plan,
+    Program,
+    Role,
+    Step,
+    Storage,
+)
+from tvm_ext.memory.planning.sharing import Sharing
+
+
+@dataclass(frozen=True)
+class _Schedule:
+    steps: Sequence[Step]
+    blocks: Blocks
+    boxes: dict[int, list[Box]]
+
+    def boxes_of(self, role: Role) -> dict[int, list[Box]]:
+        return {b: boxes for b, boxes in self.boxes.items() if self.blocks.extents[b].role is role}
+
+    def peak(self) -> tuple[int, int | None]:
+        return peak(box for boxes in self.boxes_of(Role.ARENA).values() for box in boxes)
+
+
+class Planner:
+    """Call any of `share_views`, `compute_in_place`, `plan_arena`, in that order; then `plan`."""
+
+    def __init__(self, program: Program) -> None:
+        self._sharing = Sharing(program)
+        self._views_resolved = False
+        self._overwrites = False
+        self._schedule: _Schedule | None = None
+        self._arena_offsets: dict[int, int] | None = None
+
+    def share_views(self) -> None:
+        self._sharing.resolve_views(share=True)
+        self._views_resolved = True
+
+    def compute_in_place(self) -> None:
+        self._overwrites = True
+        self._scheduled()
+
+    def plan_arena(self) -> None:
+        schedule = self._scheduled()
+        boxes = schedule.boxes_of(Role.ARENA)
+        lows = {block: _aligned_down(schedule.blocks.extents[block].low) for block in boxes}
+        items = [
+            [box._replace(offset=box.offset - lows[block]) for box in boxes[block]]
+            for block in boxes
+        ]
+        offsets = pack(items)
+        self._arena_bytes = height(items, offsets)
+        self._arena_offsets = {
+            block: offset - lows[block] for block, offset in zip(boxes, offsets, strict=True)
+        }
+
+    def plan(self) -> Plan:
+        schedule = self._scheduled()
+        blocks = schedule.blocks
+        storages: list[Storage] = []
+        homes: dict[int, Place] = {}
+        if self._arena_offsets is None:
+            _share_whole_buffers(schedule, Role.ARENA, storages, homes)
+        else:
+            storages.append(Storage(Role.ARENA, self._arena_bytes))
+            homes.update({block: Place(0, at) for block, at in self._arena_offsets.items()})
+        _share_whole_buffers(schedule, Role.EXTERNAL, storages, homes)
+        for block, extent in blocks.extents.items():
+            if block not in homes:  # inputs, weights, outputs and empty tensors
+                homes[block] = Place(len(storages), -extent.low)
+                storages.append(Storage(extent.role, extent.high - extent.low))
+        found = (blocks.find(tensor) for tensor in range(len(blocks.sizes)))
+        places = tuple(Place(homes[b].storage, homes[b].offset + offset) for b, offset in found)
+        return Plan(
+            tuple(schedule.steps),
+            tuple(blocks.sizes),
+            places,
+            tuple(storages),
+            tuple(self._sharing.outputs),
+            *schedule.peak(),
+        )
+
+    def _scheduled(self) -> _Schedule:
+        if self._schedule is None:
+            if not self._views_resolved:
+                self._sharing.resolve_views(share=False)
+            self._sharing.resolve_joins(share=self._overwrites)
+            self._schedule = self._schedule_of(self._sharing.steps)
+        return self._schedule
+
+    def _schedule_of(self, steps: Sequence[Step]) -> _Schedule:
+        blocks, outputs = self._sharing.blocks, self._sharing.outputs
+        if self._overwrites:
+            blocks = overwrite_dead_inputs(blocks, steps, outputs)
+        return _Schedule(steps, blocks, live_boxes(blocks, steps, outputs))
+
+
+def _aligned_down(offset: int) -> int:
+    return offset - offset % ALIGNMENT
+
+
+def _share_whole_buffers(
+    schedule: _Schedule, role: Role, storages: list[Storage], homes: dict[int, Place]
+) -> None:
+    """Give each block a storage from its start, reusing the free one that is nearest in size."""
+    free_from: dict[int, int] = {}
+    for block, boxes in schedule.boxes_of(role).items():  # in the order of their first writes
+        low = _aligned_down(schedule.blocks.extents[block].low)
+        size = max(box.end for box in boxes) - low
+        born = min(box.lower for box in boxes)
+        free = [storage for storage, time in free_from.items() if time <= born]
+        if not free:
+            free.append(len(storages))
+            storages.append(Storage(role, size))
+        chosen = min(free, key=lambda storage: abs(storages[storage].size_bytes - size))
+        storages[chosen] = Storage(role, max(size, storages[chosen].size_bytes))
+        free_from[chosen] = max(box.upper for box in boxes)
+        homes[block] = Place(chosen, -low)
