@@ -1,0 +1,112 @@
+"""Convolutions and dense layers with constant weights, seen channel by channel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvm_ext.simplify import terms
+from tvm_ext.simplify.terms import Term
+
+CONVOLUTIONS = ("nn.conv1d", "nn.conv2d", "nn.conv3d")
+OPS = (*CONVOLUTIONS, "nn.conv2d_transpose", "nn.dense")
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A call that is linear in its first argument, and whose weight is its own.
+
+    The weight is viewed as (group, output in the group, input in the group, taps...).
+    """
+
+    term: Term
+    input_axis: int
+    output_axis: int
+    groups: int
+    weight_axes: tuple[int, ...]  # the axis that spans the groups, the other channels, the taps
+
+    @staticmethod
+    def of(term: Term) -> Linear | None:
+        if term.op not in OPS or not term.is_static:
+            return None
+        data, weight = term.inputs
+        # Scaling a tied weight would store it twice.
+        if not weight.is_array or weight.uses > 1 or not weight.value.size:
+            return None
+        if not data.tensor.dtype == weight.tensor.dtype == term.tensor.dtype:
+            return None
+        if term.op == "nn.dense":
+            last = len(data.shape) - 1
+            return Linear(term, last, last, 1, (0, 1)) if len(weight.shape) == 2 else None
+        source, kernel = term.attrs["data_layout"], term.attrs["kernel_layout"]
+        target = term.attrs["out_layout"] or source
+        if not (source + kernel + target).isalpha():
+            return None
+        channels = [*map(kernel.index, "IO" if term.op == "nn.conv2d_transpose" else "OI")]
+        axes = (*channels, *(axis for axis in range(len(kernel)) if axis not in channels))
+        linear = Linear(term, source.index("C"), target.index("C"), term.attrs["groups"], axes)
+        pairs = weight.shape[axes[0]] * weight.shape[axes[1]]
+        return linear if pairs * linear.groups == linear.inputs * linear.outputs else None
+
+    @property
+    def inputs(self) -> int:
+        return self.term.inputs[0].shape[self.input_axis]
+
+    @property
+    def outputs(self) -> int:
+        return self.term.shape[self.output_axis]
+
+    @property
+    def sees_only_data(self) -> bool:
+        """Whether every output sums all its taps over the input, and none over padding."""
+        return self.term.op != "nn.conv2d_transpose" and not any(self.term.attrs.get("padding", ()))
+
+    def with_scaled_outputs(self, scale: np.ndarray) -> Term | None:
+        factors = _per_channel(scale, self.term.shape, self.output_axis)
+        if factors is None:
+            return None
+        return self._scaled(self.term.inputs[0], factors.reshape(self.groups, -1, 1, 1))
+
+    def on_unscaled(self, data: Term, scale: np.ndarray) -> Term | None:
+        """The call that makes of `data` what this one makes of `data * scale`."""
+        factors = _per_channel(scale, data.shape, self.input_axis)
+        if factors is None:
+            return None
+        return self._scaled(data, factors.reshape(self.groups, 1, -1, 1))
+
+    def response_to(self, shift: np.ndarray) -> np.ndarray | None:
+        """What adding `shift` to the input adds to the output, if `sees_only_data`."""
+        offsets = _per_channel(shift, self.term.inputs[0].shape, self.input_axis)
+        if offsets is None:
+            return None
+        offsets = offsets.reshape(self.groups, -1)
+        bias = np.einsum("goit,gi->go", self._weight(), offsets, dtype=np.float64)
+        trailing = len(self.term.shape) - 1 - self.output_axis
+        return bias.astype(shift.dtype).reshape(-1, *[1] * trailing)
+
+    def _weight(self) -> np.ndarray:
+        weight = self.term.inputs[1].value.transpose(self.weight_axes)
+        inputs, outputs = self.inputs // self.groups, self.outputs // self.groups
+        if self.term.op == "nn.conv2d_transpose":
+            return weight.reshape(self.groups, inputs, outputs, -1).swapaxes(1, 2)
+        # This also reads a depthwise weight of shape (channels, multiplier, ...).
+        return weight.reshape(self.groups, outputs, inputs, -1)
+
+    def _scaled(self, data: Term, factors: np.ndarray) -> Term | None:
+        weight = self._weight() * factors
+        if not np.isfinite(weight).all():
+            return None
+        if self.term.op == "nn.conv2d_transpose":
+            weight = weight.swapaxes(1, 2)
+        shape = [self.term.inputs[1].shape[axis] for axis in self.weight_axes]
+        stored = weight.reshape(shape).transpose(np.argsort(self.weight_axes))
+        return self.term.on(data, terms.constant(stored))
+
+
+def _per_channel(value: np.ndarray, shape: tuple[int, ...], axis: int) -> np.ndarray | None:
+    """One number per channel, if broadcasting `value` to `shape` varies along `axis` alone."""
+    aligned = (1,) * (len(shape) - value.ndim) + value.shape
+    if aligned[axis] != value.size:
+        return None
+    return np.broadcast_to(value.reshape(-1), shape[axis])

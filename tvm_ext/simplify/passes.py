@@ -1,0 +1,94 @@
+"""The passes of this stage. Each is a choice of rewrites for the one engine."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import tvm
+from tvm import relay
+
+from tvm_ext.base import findings
+from tvm_ext.base.graph import read_type
+from tvm_ext.base.passes import module_pass, open_functions, registered, typed, with_functions
+from tvm_ext.base.static import is_static
+from tvm_ext.simplify import arithmetic, chains, identities, inference, scales, tuples
+from tvm_ext.simplify.engine import Rewrites
+from tvm_ext.simplify.inlining import flatten
+
+NO_OPS = (*identities.RULES, *tuples.RULES, *chains.RULES)
+
+
+@registered
+def DeduplicateConstants() -> tvm.transform.Pass:
+    """Make constants of the same dtype, shape and bytes one, across all functions. Bit-exact."""
+    return _pass("DeduplicateConstants", Rewrites(share_constants=True).run)
+
+
+@registered
+def EliminateNoOps() -> tvm.transform.Pass:
+    """Remove operators that change nothing, and merge chains that only rearrange elements."""
+    return _pass("EliminateNoOps", Rewrites(rules=NO_OPS).run)
+
+
+@registered
+def FoldConstants() -> tvm.transform.Pass:
+    """Evaluate calls on constants, unless that would turn a small constant into a large one."""
+    return _pass("FoldConstants", Rewrites(fold_constants=True).run)
+
+
+@registered
+def Simplify() -> tvm.transform.Pass:
+    """Fold, remove no-ops and merge equal constants and subexpressions, to a fixed point."""
+    rewrites = Rewrites(
+        rules=(*NO_OPS, *arithmetic.RULES),
+        fold_constants=True,
+        share_constants=True,
+        share_subexpressions=True,
+    )
+    return _pass("Simplify", rewrites.run)
+
+
+@registered
+def PrepareInference() -> tvm.transform.Pass:
+    """Make one flat graph of fixed shapes, without dropout and batch_norm, where possible."""
+    return _pass("PrepareInference", _prepare_inference, opt_level=0)
+
+
+@registered
+def FoldScales() -> tvm.transform.Pass:
+    """Move constant scales, shifts and zero padding into convolutions and dense layers."""
+    return _pass("FoldScales", Rewrites(rules=scales.RULES).run)
+
+
+def _pass(
+    name: str, run: Callable[[tvm.IRModule, Counter[str]], tvm.IRModule], **options: int
+) -> tvm.transform.Pass:
+    def counted(mod: tvm.IRModule) -> tvm.IRModule:
+        counts: Counter[str] = Counter()
+        mod = run(mod, counts)
+        findings.publish("simplify", {"pass": name, "rewrites": dict(sorted(counts.items()))})
+        return mod
+
+    return module_pass(name, counted, **options)
+
+
+def _prepare_inference(mod: tvm.IRModule, counts: Counter[str]) -> tvm.IRModule:
+    rewrites = Rewrites(rules=(*inference.RULES, tuples.TakeTupleField), fold_constants=True)
+    if (flat := flatten(mod)) is not mod:
+        mod = typed(_with_open_result_type(flat))
+    while True:
+        made_static = counts[inference.MakeStatic.__name__]
+        if (new := rewrites.run(mod, counts)) is mod:
+            return mod
+        mod = typed(_with_open_result_type(new))
+        # Inferring the whole function can fix shapes that a single operator could not.
+        if counts[inference.MakeStatic.__name__] == made_static:
+            return mod
+
+
+def _with_open_result_type(mod: tvm.IRModule) -> tvm.IRModule:
+    """Forget a dynamic result type of `main`, which would keep its body from becoming static."""
+    for name, f in open_functions(mod):
+        if name.name_hint == "main" and f.ret_type and not is_static(read_type(f.ret_type)):
+            main = relay.Function(f.params, f.body, None, f.type_params, f.attrs, f.span)
+            return with_functions(mod, {name: main})
+    return mod

@@ -1,0 +1,111 @@
+"""Local rewrites as `DFPatternCallback`s, and matching their patterns against terms.
+
+TVM's rewriter walks the graph and infers its types once per callback, and its matcher indexes
+everything upstream of each candidate. A rule works there too, but our passes look it up by the
+operator at its root and match its pattern here.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+import tvm
+from tvm import relay
+from tvm.relay import dataflow_pattern as patterns
+
+from tvm_ext.base.graph import Graph, Kind, Node
+from tvm_ext.simplify.terms import Term, to_relay
+
+Root = str | Kind  # an operator's name, or the kind of any other term
+Matcher = Callable[[Term], bool]
+
+
+class Rule(patterns.DFPatternCallback):
+    """One identity. A subclass gives `matches` and `replace`."""
+
+    needs_static_shapes = True  # at the root and its inputs
+
+    def __init__(self) -> None:
+        super().__init__(require_type=True)
+        self.pattern = self.matches()
+
+    def matches(self) -> patterns.DFPattern:
+        raise NotImplementedError
+
+    def replace(self, root: Term) -> Term | None:
+        """What a match becomes; None declines."""
+        raise NotImplementedError
+
+    def apply(self, term: Term) -> Term | None:
+        if not self._matcher(term) or (self.needs_static_shapes and not term.is_static):
+            return None
+        return self.replace(term)
+
+    def callback(self, pre: relay.Expr, post: relay.Expr, node_map: tvm.ir.Map) -> relay.Expr:
+        terms: dict[Node, Term] = {}
+        for node in Graph(post).nodes:
+            if node.expr._checked_type_ is None:
+                relay.transform.InferTypeLocal(node.expr)
+            terms[node] = root = Term.of(node, [terms[source] for source in node.inputs])
+            root.uses = len(node.users)
+        return to_relay(self.apply(root) or root)
+
+    @cached_property
+    def _matcher(self) -> Matcher:
+        return _compile(self.pattern)
+
+
+def call_of(ops: str | Iterable[str], *arguments: patterns.DFPattern) -> patterns.DFPattern:
+    """A call of one of these operators; on any arguments, if none are given."""
+    names = [ops] if isinstance(ops, str) else ops
+    either = functools.reduce(operator.or_, map(patterns.is_op, names))
+    return patterns.CallPattern(either, list(arguments) or None)
+
+
+@functools.cache
+def by_root(rule_types: tuple[type[Rule], ...]) -> dict[Root, list[Rule]]:
+    """The rules that can match at each root, in their given order."""
+    index: dict[Root, list[Rule]] = {}
+    for rule_type in rule_types:
+        rule = rule_type()
+        for root in dict.fromkeys(_roots(rule.pattern)):
+            index.setdefault(root, []).append(rule)
+    return index
+
+
+def _roots(pattern: patterns.DFPattern) -> list[Root]:
+    if isinstance(pattern, patterns.AltPattern):
+        return _roots(pattern.left) + _roots(pattern.right)
+    if isinstance(pattern, patterns.CallPattern):
+        return _roots(pattern.op)
+    if isinstance(pattern, patterns.ExprPattern):
+        return [str(pattern.expr.name)]
+    return [_KINDS[type(pattern)]]
+
+
+def _compile(pattern: patterns.DFPattern) -> Matcher:
+    if isinstance(pattern, patterns.WildcardPattern):
+        return lambda _: True
+    if isinstance(pattern, patterns.AltPattern):
+        left, right = _compile(pattern.left), _compile(pattern.right)
+        return lambda term: left(term) or right(term)
+    roots = frozenset(_roots(pattern))
+    if isinstance(pattern, patterns.TupleGetItemPattern):
+        source, index = _compile(pattern.tuple), pattern.index
+        return lambda term: (
+            term.kind is Kind.ITEM and source(term.inputs[0]) and index in (-1, term.index)
+        )
+    arguments = pattern.args if isinstance(pattern, patterns.CallPattern) else None
+    parts = [_compile(argument) for argument in arguments or ()]
+    return lambda term: (
+        (term.op or term.kind) in roots
+        and all(part(source) for part, source in zip(parts, term.inputs, strict=False))
+    )
+
+
+_KINDS = {
+    patterns.ConstantPattern: Kind.CONSTANT,
+    patterns.TuplePattern: Kind.TUPLE,
+    patterns.TupleGetItemPattern: Kind.ITEM,
+}

@@ -1,0 +1,200 @@
+"""The expressions that rewrites read and make.
+
+A term is a Python object, so making one and dropping it again costs no foreign call and no type
+inference. Only the terms that the result still needs become Relay expressions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relay
+
+from tvm_ext.base import graph
+from tvm_ext.base.graph import Kind, Node, TensorType, Type
+from tvm_ext.base.numpy_ops import Value, fits_numpy
+from tvm_ext.base.static import is_static
+
+
+@dataclass(eq=False, repr=False)
+class Term:
+    """A node of the graph on rewritten inputs or, if `node` is None, a new expression."""
+
+    kind: Kind
+    inputs: tuple[Term, ...] = ()
+    op: str | None = None
+    node: Node | None = None
+    template: Node | None = None  # a call that has this one's attributes
+    replaces: Node | None = None  # the node whose span a new expression takes
+    settled: bool = False  # no rule applies any more
+    uses: int = 0  # at least as many as there are
+
+    @staticmethod
+    def of(node: Node, inputs: Sequence[Term]) -> Term:
+        return Term(node.kind, tuple(inputs), node.op, node, node)
+
+    @cached_property
+    def type(self) -> Type:
+        return self.node.type if self.node else inferred_type(self)
+
+    @property
+    def tensor(self) -> TensorType:
+        assert isinstance(self.type, TensorType), self.op
+        return self.type
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return self.template.attrs if self.template else {}
+
+    @cached_property
+    def index(self) -> int:
+        assert self.node
+        return self.node.index
+
+    @cached_property
+    def value(self) -> np.ndarray:
+        """The data of a constant."""
+        assert self.node
+        return self.node.value
+
+    @cached_property
+    def stored(self) -> relay.Constant:
+        """A constant as TVM holds it. From here on `value` views that copy."""
+        if self.node:
+            return self.node.expr
+        expr = graph.constant(self.value)
+        self.value = graph.array_view(expr.data)
+        return expr
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether this is a constant or a tuple of them."""
+        if self.kind is Kind.TUPLE:
+            return all(field.is_constant for field in self.inputs)
+        return self.kind is Kind.CONSTANT
+
+    @property
+    def is_array(self) -> bool:
+        """Whether this is a constant that NumPy can compute with."""
+        return self.kind is Kind.CONSTANT and fits_numpy(self.type)
+
+    @property
+    def is_static(self) -> bool:
+        """Whether the shapes of the result and of every input are fixed."""
+        return is_static(self.type) and all(is_static(source.type) for source in self.inputs)
+
+    def on(self, *inputs: Term, result: Type = None) -> Term:
+        """A new call of the same operator with the same attributes and, by default, type."""
+        made = Term(self.kind, inputs, self.op, None, self.template, self.node or self.replaces)
+        made.type = result or self.type
+        return made
+
+
+def constant(value: Value) -> Term:
+    if isinstance(value, tuple):
+        return tuple_of([constant(field) for field in value])
+    made = Term(Kind.CONSTANT)
+    made.value = np.asarray(value)
+    made.type = TensorType(made.value.shape, made.value.dtype.name)
+    return made
+
+
+def tuple_of(fields: Sequence[Term]) -> Term:
+    made = Term(Kind.TUPLE, tuple(fields))
+    made.type = tuple(field.type for field in fields)
+    return made
+
+
+def item(source: Term, index: int) -> Term:
+    assert isinstance(source.type, tuple)
+    made = Term(Kind.ITEM, (source,))
+    made.index, made.type = index, source.type[index]
+    return made
+
+
+def call(make: Callable[..., Any], *inputs: Term, result: Type = None, **attrs: Any) -> Term:
+    """The call `make(*inputs, **attrs)`. Giving its type as `result` saves inferring it."""
+    expr = make(*(relay.Var("input") for _ in inputs), **attrs)
+    if isinstance(expr, relay.expr.TupleWrapper):
+        expr = expr.astuple()
+    made = Term(Kind.CALL, inputs, str(expr.op.name), None, Node(expr, Kind.CALL, ()))
+    if result is not None:
+        made.type = result
+    return made
+
+
+def elementwise(op: str, *inputs: Term) -> Term:
+    """A call without attributes whose result has its inputs' dtype."""
+    made = Term(Kind.CALL, inputs, op)
+    shape = np.broadcast_shapes(*(source.shape for source in inputs))
+    made.type = TensorType(shape, inputs[0].tensor.dtype)
+    return made
+
+
+def reshape(data: Term, shape: Sequence[int]) -> Term:
+    if data.shape == tuple(shape):
+        return data
+    if data.is_array:
+        return constant(data.value.reshape(shape))
+    result = TensorType(tuple(shape), data.tensor.dtype)
+    return call(relay.reshape, data, result=result, newshape=list(shape), allowzero=0 in shape)
+
+
+def inferred_type(term: Term) -> Type:
+    """The type that TVM gives a call, tuple or item on its present inputs, if all are static."""
+    if term.kind is Kind.TUPLE:
+        return tuple(field.type for field in term.inputs)
+    if term.kind is Kind.ITEM:
+        fields = term.inputs[0].type
+        return fields[term.index] if isinstance(fields, tuple) else None
+    if term.op is None or not all(is_static(source.type) for source in term.inputs):
+        return None
+    stand_ins = [relay.Var("input", _relay_type(source.type)) for source in term.inputs]
+    return graph.read_type(relay.transform.InferTypeLocal(_new_call(term, stand_ins, None)))
+
+
+def to_relay(result: Term) -> relay.Expr:
+    """The expression of a term. Whatever did not change is the very same object as before."""
+    made: dict[Term, relay.Expr] = {}
+    stack = [result]
+    while stack:
+        term = stack[-1]
+        if waiting := [source for source in term.inputs if source not in made]:
+            stack.extend(waiting)
+        elif stack.pop() not in made:
+            made[term] = _expression(term, [made[source] for source in term.inputs])
+    return made[result]
+
+
+def _expression(term: Term, inputs: list[relay.Expr]) -> relay.Expr:
+    if term.node:
+        return term.node.with_inputs(inputs)
+    if term.kind is Kind.CONSTANT:
+        return term.stored
+    span = term.replaces.expr.span if term.replaces else None
+    if term.kind is Kind.TUPLE:
+        return relay.Tuple(inputs, span)
+    if term.kind is Kind.ITEM:
+        return relay.TupleGetItem(inputs[0], term.index, span)
+    return _new_call(term, inputs, span)
+
+
+def _new_call(term: Term, inputs: list[relay.Expr], span: relay.Span | None) -> relay.Call:
+    attrs = term.template.expr.attrs if term.template else None
+    return relay.Call(relay.op.get(term.op), inputs, attrs, None, span)
+
+
+def _relay_type(value_type: Type) -> tvm.ir.Type:
+    if isinstance(value_type, tuple):
+        return relay.TupleType([_relay_type(member) for member in value_type])
+    assert value_type is not None
+    return relay.TensorType(value_type.shape, value_type.dtype)
