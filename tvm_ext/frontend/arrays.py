@@ -1,0 +1,285 @@
+"""NumPy-like operations on tensors, which both importers use. Each checks its operands."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import relay
+
+from tvm_ext.base.errors import Error
+from tvm_ext.frontend import limits
+from tvm_ext.frontend.tensor import Tensor, emit, emit_all
+
+Pads = Sequence[tuple[int, int]]
+
+
+def arange(count: int) -> np.ndarray:
+    limits.check_shape([count], elements=limits.MADE_ELEMENTS)
+    return np.arange(count)
+
+
+def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
+    limits.check_shape(shape)
+    wanted = np.broadcast_shapes(x.shape, tuple(shape))
+    if math.prod(wanted) == x.size:
+        return x.reshape(*wanted)
+    if 0 in wanted:
+        return Tensor.of(np.zeros(wanted, x.dtype))
+    return emit(relay.broadcast_to, x, wanted)
+
+
+def along(vector: Tensor, axis: int, x: Tensor) -> Tensor:
+    """A vector, shaped to broadcast along one axis of `x`."""
+    return vector.reshape(-1, *[1] * (x.rank - 1 - x.axis(axis)))
+
+
+def where(condition: Tensor, x: Tensor, y: Any) -> Tensor:
+    return emit(relay.where, condition, x, x.like(y))
+
+
+def clip(x: Tensor, low: float, high: float) -> Tensor:
+    return emit(relay.clip, x, float(low), float(high))
+
+
+def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+    axis = parts[0].axis(axis)
+    filled = [part for part in parts if 0 not in part.dims] or list(parts)
+    if all(part.array is not None for part in filled):
+        return Tensor.of(np.concatenate([part.value for part in filled], axis, casting="no"))
+    return filled[0] if len(filled) == 1 else emit(relay.concatenate, filled, axis)
+
+
+def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
+    return concatenate([unsqueeze(part, [axis]) for part in parts], axis)
+
+
+def split(x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
+    axis = x.axis(axis)
+    if sum(sizes) != x.shape[axis] or min(sizes) < 0:
+        raise Error(f"an axis of {x.shape[axis]} cannot be split into {list(sizes)}")
+    starts = [0, *np.cumsum(sizes).tolist()]
+    if 0 in sizes or len(sizes) == 1 or x.array is not None:
+        return [sliced(x, {axis: slice(*starts[i : i + 2])}) for i in range(len(sizes))]
+    return emit_all(relay.split, x, len(sizes) if len(set(sizes)) == 1 else starts[1:-1], axis)
+
+
+def unstack(x: Tensor, axis: int) -> list[Tensor]:
+    sizes = [1 for _ in limits.steps(x.shape[x.axis(axis)])]
+    return [squeeze(part, [axis]) for part in split(x, sizes, axis)]
+
+
+def squeeze(x: Tensor, axes: Sequence[int] | None) -> Tensor:
+    if axes is None:
+        axes = [axis for axis, extent in enumerate(x.shape) if extent == 1]
+    dropped = sorted({x.axis(axis) for axis in axes})
+    if None in x.dims:
+        return emit(relay.squeeze, x, dropped)
+    return x.reshape(*(extent for axis, extent in enumerate(x.shape) if axis not in dropped))
+
+
+def unsqueeze(x: Tensor, axes: Sequence[int]) -> Tensor:
+    result = Tensor(None, [1] * (x.rank + len(axes)), x.dtype)
+    for axis in sorted(result.axis(axis) for axis in axes):
+        if None in x.dims:
+            x = emit(relay.expand_dims, x, axis)
+        else:
+            x = x.reshape(*x.shape[:axis], 1, *x.shape[axis:])
+    return x
+
+
+def sliced(x: Tensor, slices: dict[int, slice]) -> Tensor:
+    """Python's slicing, on the given axes."""
+    index = [slices.get(axis, slice(None)) for axis in range(x.rank)]
+    if x.array is not None:
+        return Tensor.of(x.array[tuple(index)])
+    ranges = [range(extent)[part] for extent, part in zip(x.shape, index, strict=True)]
+    if not all(ranges):
+        return Tensor.of(np.zeros([len(kept) for kept in ranges], x.dtype))
+    for axis, kept in enumerate(ranges):
+        if kept.step < 0:
+            x, last = emit(relay.reverse, x, axis), x.shape[axis] - 1
+            ranges[axis] = range(last - kept[0], last - kept[-1] + 1, -kept.step)
+    if tuple(map(len, ranges)) == x.shape:
+        return x
+    steps = [kept.step if len(kept) > 1 else 1 for kept in ranges]
+    return emit(relay.strided_slice, x, [r[0] for r in ranges], [r[-1] + 1 for r in ranges], steps)
+
+
+def take(x: Tensor, indices: Tensor | np.ndarray, axis: int) -> Tensor:
+    """Negative indices count from the end. Those out of range at run time are clamped."""
+    axis = x.axis(axis)
+    extent = x.dims[axis]
+    if not isinstance(indices, Tensor):
+        indices = Tensor.of(indices, "int32")
+    if extent is None:
+        return emit(relay.take, x, indices, axis=axis, mode="wrap")
+    if indices.array is None:
+        indices = where(indices < 0, indices + extent, indices)
+    elif ((indices.array < -extent) | (indices.array >= extent)).any():
+        raise Error(f"an index lies outside an axis of {extent}")
+    elif x.array is not None and indices.size <= extent:
+        return Tensor.of(x.array.take(indices.array, axis))
+    else:
+        indices = Tensor.of(indices.array % max(extent, 1), "int32")
+    return emit(relay.take, x, indices, axis=axis)
+
+
+def resample(x: Tensor, sources: Mapping[int, np.ndarray]) -> Tensor:
+    """`take` along several axes; as an image resize where that repeats each pixel alike."""
+    moved = {a: s for a, s in sources.items() if not np.array_equal(s, arange(x.shape[a]))}
+    layout = {(1, 2): "NHWC", (2, 3): "NCHW"}.get(tuple(sorted(moved))) if x.rank == 4 else None
+    if layout and all(
+        np.array_equal(source, arange(x.shape[axis]).repeat(len(source) // x.shape[axis]))
+        for axis, source in moved.items()
+    ):
+        return emit(
+            relay.image.resize2d,
+            x,
+            [len(moved[axis]) for axis in sorted(moved)],
+            layout=layout,
+            method="nearest_neighbor",
+            coordinate_transformation_mode="asymmetric",
+            rounding_method="floor",
+        )
+    for axis, source in moved.items():
+        x = take(x, source, axis)
+    return x
+
+
+def pad(x: Tensor, pads: Pads, value: Any = 0, mode: str = "constant") -> Tensor:
+    """NumPy's `pad`. Negative amounts crop."""
+    if len(pads) != x.rank:
+        raise Error(f"{len(pads)} pairs of pads do not fit a tensor with {x.rank} axes")
+    crops = {
+        axis: slice(max(-before, 0), min(after, 0) or None)
+        for axis, (before, after) in enumerate(pads)
+    }
+    x, pads = sliced(x, crops), [(max(before, 0), max(after, 0)) for before, after in pads]
+    limits.check_shape([extent + sum(pair) for extent, pair in zip(x.shape, pads, strict=True)])
+    if mode == "constant":
+        return emit(relay.nn.pad, x, pads, x.like(value).reshape()) if np.any(pads) else x
+    for axis, pair in enumerate(pads):
+        if any(pair):
+            limits.check_shape([sum(pair)], elements=limits.MADE_ELEMENTS)
+            x = take(x, np.pad(arange(x.shape[axis]), pair, mode), axis)  # type: ignore[call-overload]
+    return x
+
+
+def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None, out_dtype: str = "") -> Tensor:
+    """`x @ weight.T + bias`, over the last axis of `x`."""
+    units, depth = weight.shape
+    if x.shape[-1] != depth:
+        raise Error(f"rows of {x.shape[-1]} values cannot be multiplied with rows of {depth}")
+    rows = x.reshape(math.prod(x.shape[:-1]), depth)
+    product = emit(relay.nn.dense, rows, weight, units, out_dtype)
+    return (product if bias is None else product + bias).reshape(*x.shape[:-1], units)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """NumPy's `matmul`. A right side without batches is never broadcast."""
+    if b.rank == 1:
+        return squeeze(dense(a, b.reshape(1, -1)), [-1])
+    if b.rank == 2:
+        return dense(a, b.transpose(1, 0))
+    if a.rank == 1:
+        return squeeze(matmul(a.reshape(1, -1), b), [-2])
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    result = (*batch, a.shape[-2], b.shape[-1])
+    if b.array is not None and math.prod(b.shape[:-2]) == 1:
+        return matmul(a, b.reshape(*b.shape[-2:])).reshape(*result)
+    if a.shape[-1] != b.shape[-2]:
+        raise Error(f"matrices of shapes {a.shape} and {b.shape} cannot be multiplied")
+    left, right = (
+        broadcast(side, (*batch, 1, 1)).reshape(math.prod(batch), *side.shape[-2:])
+        for side in (a, b)
+    )
+    # x86 has a schedule only for a transposed right side.
+    return emit(relay.nn.batch_matmul, left, right.transpose(0, 2, 1)).reshape(*result)
+
+
+def gelu(x: Tensor, *, approximate: bool) -> Tensor:
+    if approximate:
+        gate = emit(relay.tanh, (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
+    else:
+        gate = emit(relay.erf, x * math.sqrt(0.5))
+    return x * (gate + 1) * 0.5
+
+
+def hard_swish(x: Tensor) -> Tensor:
+    return x * clip(x + 3, 0, 6) * (1 / 6)
+
+
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    """`nn.prelu` where the slope varies along one axis at most."""
+    shape = (1,) * (x.rank - slope.rank) + slope.shape
+    varying = [axis for axis, extent in enumerate(shape) if extent != 1]
+    if x.is_float and len(shape) == x.rank:
+        if not varying and slope.array is not None:
+            return emit(relay.nn.leaky_relu, x, float(slope.array.item()))
+        if len(varying) == 1 and x.dims[varying[0]] == slope.size:
+            return emit(relay.nn.prelu, x, slope.reshape(-1), axis=varying[0])
+    return where(x < 0, x * slope, x)
+
+
+def round_half_even(x: Tensor) -> Tensor:
+    """Relay's `round` takes halves away from zero."""
+    rounded = emit(relay.round, x)
+    is_half = emit(relay.equal, emit(relay.abs, rounded - x), x.like(0.5))
+    return where(is_half, emit(relay.round, x * 0.5) * 2, rounded)
+
+
+def log_softmax(x: Tensor, axis: int) -> Tensor:
+    shifted = x - emit(relay.max, x, axis, keepdims=True)
+    return shifted - emit(relay.log, emit(relay.sum, emit(relay.exp, shifted), axis, keepdims=True))
+
+
+def floor_mod(a: Tensor, b: Tensor) -> Tensor:
+    remainder = emit(relay.mod, a, b)
+    signs_differ = where(b < 0, remainder > 0, remainder < 0)
+    return where(signs_differ, remainder + b, remainder)
+
+
+def cumulate(
+    scan: Callable[..., relay.Expr], x: Tensor, axis: int, *, exclusive: bool, reverse: bool
+) -> Tensor:
+    flip = {x.axis(axis): slice(None, None, -1 if reverse else 1)}
+    return sliced(emit(scan, sliced(x, flip), x.axis(axis), exclusive=exclusive), flip)
+
+
+def top_k(x: Tensor, count: int, axis: int, *, largest: bool) -> tuple[Tensor, Tensor]:
+    """The values, and their int64 indices."""
+    axis = x.axis(axis)
+    if not 0 < count <= x.shape[axis]:
+        raise Error(f"it cannot take {count} of {x.shape[axis]} values")
+    # TVM's runtime sorts no narrow and no unsigned integers.
+    if x.dtype == "uint64":
+        keys = emit(relay.bitwise_xor, x.astype("int64"), Tensor.of(-(2**63), "int64"))
+    else:
+        keys = x if x.is_float else x.astype("int64")
+    values, indices = emit_all(relay.topk, keys, count, axis, is_ascend=not largest, dtype="int64")
+    return values if keys is x else emit(relay.gather, x, axis, indices), indices
+
+
+def tile(x: Tensor, repeats: Sequence[int]) -> Tensor:
+    shape = tuple(extent * count for extent, count in zip(x.shape, repeats, strict=True))
+    limits.check_shape(shape)
+    if 0 in shape:
+        return Tensor.of(np.zeros(shape, x.dtype))
+    return x if shape == x.shape else emit(relay.tile, x, repeats)
+
+
+def progression(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    first, last, step = (operand.value.item() for operand in (start, limit, delta))
+    count = math.ceil((last - first) / step) if start.is_float else -((first - last) // step)
+    return Tensor.of(first + arange(max(count, 0)) * step, start.dtype)
+
+
+def resize_linear(x: Tensor, size: Sequence[int], layout: str, mode: str) -> Tensor:
+    if mode == "align_corners" and 1 in size:  # TVM would divide by zero
+        axes = layout.index("H"), layout.index("W")
+        x = sliced(x, {axis: slice(1) for axis, n in zip(axes, size, strict=True) if n == 1})
+        if x.shape[axes[0] : axes[1] + 1] == tuple(size):
+            return x
+        raise Error("aligned corners on an axis of one output are not supported")
+    return emit(relay.image.resize2d, x, size, layout=layout, coordinate_transformation_mode=mode)

@@ -1,0 +1,6 @@
+"""The ONNX importer: TVM's converters where they are right, and ours for the rest."""
+
+from tvm_ext.frontend.from_onnx.graph import convert
+from tvm_ext.frontend.from_onnx.storage import parse
+
+__all__ = ["convert", "parse"]

@@ -1,0 +1,12 @@
+"""One file a family of operators. Importing a file enters its converters in the table."""
+
+from tvm_ext.frontend.from_onnx.converters import (  # noqa: F401
+    arithmetic,
+    convolution,
+    movement,
+    normalization,
+    reduction,
+)
+from tvm_ext.frontend.from_onnx.node import CONVERTERS
+
+__all__ = ["CONVERTERS"]

@@ -1,0 +1,183 @@
+"""Operators that make constants, or move values without computing on them."""
+
+import math
+
+import numpy as np
+from tvm import relay
+
+from tvm_ext.base.errors import Error
+from tvm_ext.frontend import arrays, limits
+from tvm_ext.frontend.from_onnx.node import Node, Value, converts
+from tvm_ext.frontend.from_onnx.storage import dtype_name
+from tvm_ext.frontend.tensor import Tensor, emit
+
+
+@converts("Constant")
+def constant(node: Node) -> Tensor:
+    ((name, value),) = node.attrs.items()
+    if isinstance(value, Tensor):
+        return value
+    return Tensor.of(
+        value, {"float": "float32", "int": "int64"}.get(name[6:].rstrip("s"), "object")
+    )
+
+
+@converts("ConstantOfShape")
+def constant_of_shape(node: Node, shape: Tensor) -> Tensor:
+    return arrays.broadcast(node.get("value", Tensor.of(0, "float32")).reshape(), shape.ints())
+
+
+@converts("Range", exact_types=True)
+def range_(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    return arrays.progression(start, limit, delta)
+
+
+@converts("EyeLike", exact_types=True)
+def eye_like(node: Node, x: Tensor) -> Tensor:
+    limits.check_shape(x.shape, elements=limits.MADE_ELEMENTS)
+    rows, columns = x.shape
+    dtype = dtype_name(node["dtype"]) if "dtype" in node.attrs else x.dtype
+    return Tensor.of(np.eye(rows, columns, node["k"], dtype))
+
+
+@converts("Shape", exact_types=True)
+def shape_of(node: Node, x: Tensor) -> Tensor:
+    kept = slice(node.get("start"), node.get("end"))
+    if None in x.dims[kept]:
+        return arrays.sliced(emit(relay.shape_of, x, "int64"), {0: kept})
+    return Tensor.of(x.dims[kept], "int64")
+
+
+@converts("Size", exact_types=True)
+def size(node: Node, x: Tensor) -> Tensor:
+    return Tensor.of(x.size, "int64")
+
+
+@converts("Identity", exact_types=True)
+def identity(node: Node, x: Value) -> Value:
+    return x
+
+
+@converts("Dropout", since=7, exact_types=True)
+def dropout(
+    node: Node, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    if training and training.value.item() and (ratio is None or ratio.value.item()):
+        raise Error("it is in training mode")
+    kept = Tensor.of(1, "bool" if node.version >= 10 else x.dtype)
+    return x, arrays.broadcast(kept, x.shape) if node.wants(1) else kept
+
+
+@converts("Reshape")
+def reshape(node: Node, x: Tensor, shape: Tensor | None = None) -> Tensor:
+    wanted = node.ints("shape", shape) or []
+    if None in x.dims and not node.get("allowzero") and min(wanted, default=0) >= -1:
+        return emit(relay.reshape, x, wanted)
+    if not node.get("allowzero"):
+        wanted = [extent or x.shape[axis] for axis, extent in enumerate(wanted)]
+    return x.reshape(*wanted)
+
+
+@converts("Flatten")
+def flatten(node: Node, x: Tensor) -> Tensor:
+    axis = x.rank if node["axis"] == x.rank else x.axis(node["axis"])
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+@converts("Squeeze")
+def squeeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    return arrays.squeeze(x, node.ints("axes", axes) or None)
+
+
+@converts("Unsqueeze")
+def unsqueeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    return arrays.unsqueeze(x, node.ints("axes", axes) or [])
+
+
+@converts("Transpose")
+def transpose(node: Node, x: Tensor) -> Tensor:
+    return x.transpose(*node.get("perm", reversed(range(x.rank))))
+
+
+@converts("Concat", since=4)
+def concat(node: Node, *parts: Tensor) -> Tensor:
+    return arrays.concatenate(parts, node["axis"])
+
+
+@converts("Split", since=2)
+def split(node: Node, x: Tensor, sizes: Tensor | None = None) -> tuple[Tensor, ...]:
+    extent, parts = x.shape[x.axis(node["axis"])], len(node.outputs)
+    even = -(-extent // parts)
+    default = [max(min(even, extent - even * part), 0) for part in range(parts)]
+    return tuple(arrays.split(x, node.ints("split", sizes) or default, node["axis"]))
+
+
+@converts("Slice")
+def slice_(node: Node, x: Tensor, *operands: Tensor | None) -> Tensor:
+    names = ("starts", "ends", "axes", "steps")
+    starts, ends, axes, steps = map(node.ints, names, (*operands, None, None, None, None))
+    assert starts is not None and ends is not None
+    slices = {}
+    for axis, start, end, step in zip(
+        axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True
+    ):
+        # Going backwards, ONNX clamps an early start to the first element; Python finds nothing.
+        slices[x.axis(axis)] = slice(max(start, -x.shape[axis]), end, step)
+    return arrays.sliced(x, slices)
+
+
+@converts("Expand")
+def expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
+    return arrays.broadcast(x, shape.ints())
+
+
+@converts("Tile", since=6)
+def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
+    return arrays.tile(x, repeats.ints())
+
+
+@converts("Pad", since=2)
+def pad(
+    node: Node,
+    x: Tensor,
+    pads: Tensor | None = None,
+    value: Tensor | None = None,
+    axes: Tensor | None = None,
+) -> Tensor:
+    amounts = node.ints("pads", pads) or []
+    padded = [x.axis(axis) for axis in axes.ints()] if axes else range(x.rank)
+    before, after = amounts[: len(padded)], amounts[len(padded) :]
+    pairs = dict(zip(padded, zip(before, after, strict=True), strict=True))
+    mode = node.choice("mode", {mode: mode for mode in ("constant", "reflect", "edge", "wrap")})
+    fill = value if value and value.size else node.get("value", 0)
+    return arrays.pad(x, [pairs.get(axis, (0, 0)) for axis in range(x.rank)], fill, mode)
+
+
+@converts("Gather")
+def gather(node: Node, x: Tensor, indices: Tensor) -> Tensor:
+    return arrays.take(x, indices, node["axis"])
+
+
+@converts("DepthToSpace")
+def depth_to_space(node: Node, x: Tensor) -> Tensor:
+    block = node["blocksize"]
+    if block < 1 or x.shape[1] % block**2:
+        raise Error(f"blocks of {block} do not fit the shape {x.shape}")
+    mode = node.choice("mode", {"DCR": "DCR", "CRD": "CRD"}, "DCR")
+    return emit(relay.nn.depth_to_space, x, block, mode=mode)
+
+
+@converts("SpaceToDepth")
+def space_to_depth(node: Node, x: Tensor) -> Tensor:
+    (batch, channels, height, width), block = x.shape, node["blocksize"]
+    order = node.choice("mode", {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}, "DCR")
+    blocks = x.reshape(batch, channels, height // block, block, width // block, block)
+    return blocks.transpose(*order).reshape(batch, -1, height // block, width // block)
+
+
+@converts("Trilu")
+def trilu(node: Node, x: Tensor, k: Tensor | None = None) -> Tensor:
+    rows, columns = (arrays.arange(extent) for extent in x.shape[-2:])
+    diagonal = Tensor.of(rows[:, None]) + (k.reshape() if k else 0)
+    keep = relay.greater_equal if node["upper"] else relay.less_equal
+    return arrays.where(emit(keep, Tensor.of(columns), diagonal), x, 0)

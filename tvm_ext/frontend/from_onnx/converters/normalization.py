@@ -1,0 +1,110 @@
+"""Softmax and the normalisation layers."""
+
+import math
+from collections.abc import Sequence
+
+from tvm import relay
+
+from tvm_ext.base.errors import Error
+from tvm_ext.frontend import arrays
+from tvm_ext.frontend.from_onnx.node import Node, converts
+from tvm_ext.frontend.tensor import Tensor, emit, emit_all
+
+
+def _hardmax(x: relay.Expr, axis: int, extent: int, dtype: str) -> relay.Expr:
+    on, off = relay.const(1, dtype), relay.const(0, dtype)
+    return relay.one_hot(relay.argmax(x, axis), on, off, extent, axis, dtype)
+
+
+@converts("Softmax", "LogSoftmax", "Hardmax")
+def softmax(node: Node, x: Tensor) -> Tensor:
+    axis, rows = x.axis(node["axis"]), x
+    if node.version < 13:  # all the axes from `axis` on were one
+        rows = x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))
+    if node.op == "Softmax":
+        result = emit(relay.nn.softmax, rows, axis)
+    elif node.op == "Hardmax":
+        result = emit(_hardmax, rows, axis, rows.shape[axis], x.dtype)
+    else:
+        result = arrays.log_softmax(rows, axis)
+    return result if rows is x else result.reshape(*x.shape)
+
+
+@converts("BatchNormalization", since=6)
+def batch_normalization(node: Node, x: Tensor, *statistics: Tensor) -> Tensor:
+    if node.get("training_mode") or not node.get("spatial", 1):
+        raise Error("it is in training mode, or not spatial")
+    operands = [operand.astype(x.dtype) for operand in statistics]
+    return emit_all(relay.nn.batch_norm, x, *operands, axis=x.axis(1), epsilon=node["epsilon"])[0]
+
+
+def _mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return emit(relay.mean, x, list(axes), keepdims=True)
+
+
+def _standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The standardised tensor, the mean, and the reciprocal of the deviation."""
+    mean = _mean(x, axes)
+    centred = x - mean
+    factor = emit(relay.rsqrt, _mean(centred * centred, axes) + epsilon)
+    return centred * factor, mean, factor
+
+
+@converts("LayerNormalization")
+def layer_normalization(
+    node: Node, x: Tensor, scale: Tensor, bias: Tensor | None = None
+) -> Tensor | tuple[Tensor, ...]:
+    axis, epsilon = x.axis(node["axis"]), node["epsilon"]
+    vector = x.dims[-1:]
+    if axis == x.rank - 1 and scale.dims == vector == (bias or scale).dims:
+        if not any(node.outputs[1:]):
+            bias = bias or scale.like([0] * scale.size)
+            return emit(relay.nn.layer_norm, x, scale, bias, axis=-1, epsilon=epsilon)
+    result, mean, factor = _standardized(x, range(axis, x.rank), epsilon)
+    return (result * scale + bias if bias else result * scale), mean, factor
+
+
+@converts("RMSNormalization")
+def rms_normalization(node: Node, x: Tensor, scale: Tensor) -> Tensor:
+    power = _mean(x * x, range(x.axis(node["axis"]), x.rank))
+    return (x * emit(relay.rsqrt, power + node["epsilon"])).astype(scale.dtype) * scale
+
+
+@converts("InstanceNormalization")
+def instance_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    result, _, _ = _standardized(x, range(x.axis(2), x.rank), node["epsilon"])
+    return result * arrays.along(scale, 1, x) + arrays.along(bias, 1, x)
+
+
+@converts("GroupNormalization")
+def group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    if node["num_groups"] < 1 or x.shape[1] % node["num_groups"]:
+        raise Error(f"{x.shape[1]} channels do not form {node['num_groups']} groups")
+    result, _, _ = _standardized(
+        x.reshape(x.shape[0], node["num_groups"], -1), [2], node["epsilon"]
+    )
+    if node.version >= 21:  # before, a whole group had one scale
+        result = result.reshape(*x.shape)
+    scaled = result * arrays.along(scale, 1, result) + arrays.along(bias, 1, result)
+    return scaled.reshape(*x.shape)
+
+
+@converts("LpNormalization")
+def lp_normalization(node: Node, x: Tensor) -> Tensor:
+    squared = node.choice("p", {1: False, 2: True})
+    terms = x * x if squared else emit(relay.abs, x)
+    norm = emit(relay.sum, terms, x.axis(node["axis"]), keepdims=True)
+    return x / arrays.where(norm > 0, emit(relay.sqrt, norm) if squared else norm, 1)
+
+
+@converts("LRN")
+def local_response_normalization(node: Node, x: Tensor) -> Tensor:
+    """TVM's own operator centres a window of even size on the other side."""
+    size = node["size"]
+    if size < 1:
+        raise Error("its size must be positive")
+    squares = (x * x).reshape(x.shape[0], 1, x.shape[1], -1)
+    padding = ((size - 1) // 2, 0, size // 2, 0)
+    mean = emit(relay.nn.avg_pool2d, squares, (size, 1), padding=padding, count_include_pad=True)
+    base = mean.reshape(*x.shape) * node["alpha"] + node["bias"]
+    return x / emit(relay.power, base, x.like(node["beta"]))

@@ -1,0 +1,174 @@
+"""Walking an ONNX graph: inlining functions and subgraphs, and converting node by node."""
+
+import functools
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+from tvm import relay
+
+from tvm_ext.base.errors import Error
+from tvm_ext.frontend import limits, shapes
+from tvm_ext.frontend.formats import refuse_operators
+from tvm_ext.frontend.from_onnx import functions, operators
+from tvm_ext.frontend.from_onnx.folding import folded
+from tvm_ext.frontend.from_onnx.node import Converter, Node, Value
+from tvm_ext.frontend.from_onnx.operators import Opsets
+from tvm_ext.frontend.from_onnx.storage import dtype_name, read_tensor
+from tvm_ext.frontend.tensor import Tensor, function, layer
+
+Scope = MutableMapping[str, Value]
+
+
+def convert(
+    model: onnx.ModelProto, path: Path, given: Mapping[str, Sequence[int]]
+) -> relay.Function:
+    graph, opsets = model.graph, operators.opsets(model.opset_import)
+    refuse_operators(operators.unsupported(model))
+    weights = {t.name for t in graph.initializer} | {
+        t.values.name for t in graph.sparse_initializer
+    }
+    declared = {info.name: info.type for info in graph.input if info.name not in weights}
+    for name, input_type in declared.items():
+        if not input_type.HasField("tensor_type"):
+            raise Error(f'input "{name}" is no tensor, which is not supported')
+    resolved = shapes.resolve({name: _dims(t.tensor_type) for name, t in declared.items()}, given)
+    inputs = {
+        name: Tensor.input(name, shape, dtype_name(input_type.tensor_type.elem_type))
+        for (name, input_type), shape in zip(declared.items(), resolved, strict=True)
+    }
+    outputs = []
+    results = _Importer(model, path).run_graph(graph, dict(inputs), opsets, 0)
+    for info, value in zip(graph.output, results, strict=True):
+        if not isinstance(value, Tensor):
+            raise Error(f'output "{info.name}" is no tensor, which is not supported')
+        outputs.append(value)
+    return function(list(inputs.values()), outputs)
+
+
+def _dims(tensor_type: onnx.TypeProto.Tensor) -> shapes.Declared:
+    if not tensor_type.HasField("shape"):
+        return None
+    return [
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else str(dim.dim_param or shapes.UNNAMED)
+        for dim in tensor_type.shape.dim
+    ]
+
+
+class _Importer:
+    def __init__(self, model: onnx.ModelProto, path: Path) -> None:
+        self._path = path
+        self._functions = functions.local_functions(model)
+        self._layers = 0
+        # float16 results with the float32 values that they were rounded from. Like ONNX Runtime's
+        # CPU kernels, the next operator reads the latter.
+        self._unrounded: dict[Tensor, Tensor] = {}
+
+    def run_graph(
+        self, graph: onnx.GraphProto, scope: Scope, opsets: Opsets, nesting: int
+    ) -> list[Value]:
+        for dense in graph.initializer:
+            scope[dense.name] = read_tensor(dense, self._path)
+        for sparse in graph.sparse_initializer:
+            scope[sparse.values.name] = read_tensor(sparse, self._path)
+        self._run_nodes(graph.node, scope, opsets, nesting)
+        return [_look_up(scope, info.name) for info in graph.output]
+
+    def _run_nodes(
+        self, nodes: Sequence[onnx.NodeProto], scope: Scope, opsets: Opsets, nesting: int
+    ) -> None:
+        if nesting > limits.NESTING:
+            raise Error(f"functions and subgraphs are nested over {limits.NESTING} deep")
+        self._layers += len(nodes)
+        if self._layers > limits.LAYERS:
+            raise Error(f"the model unfolds into over {limits.LAYERS:,} layers")
+        for proto in _in_order(nodes):
+            with layer(functions.layer_name(proto), proto.op_type):
+                results = self._run_node(proto, scope, opsets, nesting)
+                if any(proto.output[len(results) :]):
+                    raise Error(f"its output number {len(results) + 1} is not supported")
+            scope.update(zip(proto.output, results, strict=False))
+
+    def _run_node(
+        self, proto: onnx.NodeProto, scope: Scope, opsets: Opsets, nesting: int
+    ) -> Sequence[Value]:
+        def run_subgraph(graph: onnx.GraphProto, arguments: Sequence[Value]) -> list[Value]:
+            bound = dict(zip((info.name for info in graph.input), arguments, strict=True))
+            return self.run_graph(graph, ChainMap(bound, scope), opsets, nesting + 1)
+
+        inputs = [_look_up(scope, name) for name in proto.input]
+        body = self._functions.get(functions.key(proto))
+        if body is None:
+            operator = operators.find(proto.domain, proto.op_type, opsets)
+            if isinstance(operator, str):
+                raise Error(f"it needs the unsupported operator {operator}")
+            attributes = operator.attributes(proto)
+            if operator.converter is not None:
+                attrs = {name: self._attribute(value) for name, value in attributes.items()}
+                node = Node(proto.op_type, operator.version, attrs, proto.output, run_subgraph)
+                results = self._apply(operator.converter, node, inputs)
+                return folded(proto, opsets, inputs, results)
+            body = functions.definition(operator.schema, proto, attributes, inputs)
+        inner: Scope = dict.fromkeys(body.input) | dict(zip(body.input, inputs, strict=False))
+        inner_opsets = {**opsets, **operators.opsets(body.opset_import)}
+        self._run_nodes(functions.instantiate(body, proto), inner, inner_opsets, nesting + 1)
+        return [_look_up(inner, name) for name in body.output[: len(proto.output)] if name in inner]
+
+    def _apply(self, converter: Converter, node: Node, inputs: list[Value]) -> Sequence[Value]:
+        halves = [x for x in inputs if isinstance(x, Tensor) and x.dtype == "float16"]
+        widen = bool(halves) and not converter.exact_types
+        if widen:
+            rounded = not isinstance(inputs[0], Tensor) or inputs[0].dtype not in _WIDE
+            for x in halves:
+                if x not in self._unrounded:
+                    self._unrounded[x] = x.astype("float32")
+            inputs = [self._unrounded.get(x, x) if isinstance(x, Tensor) else x for x in inputs]
+        result = converter.convert(node, *inputs)
+        results = result if isinstance(result, tuple) else (result,)
+        return [self._rounded(value) for value in results] if widen and rounded else results
+
+    def _rounded(self, value: Value) -> Value:
+        if not isinstance(value, Tensor) or value.dtype != "float32":
+            return value
+        half = value.astype("float16")
+        self._unrounded[half] = value
+        return half
+
+    def _attribute(self, proto: onnx.AttributeProto) -> Any:
+        value = onnx.helper.get_attribute_value(proto)
+        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+            return read_tensor(value, self._path)
+        if proto.type == onnx.AttributeProto.STRINGS:
+            return [text.decode() for text in value]
+        return value.decode() if isinstance(value, bytes) else value
+
+
+_WIDE = ("float32", "float64")
+
+
+def _look_up(scope: Scope, name: str) -> Value:
+    if name and name not in scope:
+        raise Error(f'nothing in the model computes "{name}"')
+    return scope[name] if name else None
+
+
+def _in_order(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes after those that they read. The standard asks for that; graph editors forget."""
+    producers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
+    reads = functools.cache(
+        lambda i: [name for node in operators.within([nodes[i]]) for name in node.input]
+    )
+    entered: set[int] = set()
+    stack = [(i, False) for i in reversed(range(len(nodes)))]
+    while stack:
+        index, ready = stack.pop()
+        if ready:
+            yield nodes[index]
+        elif index not in entered:
+            entered.add(index)
+            stack.append((index, True))
+            stack.extend((producers[name], False) for name in reads(index) if name in producers)

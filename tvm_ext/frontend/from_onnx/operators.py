@@ -1,0 +1,93 @@
+"""Finding what reads an operator at a model's operator set, or why nothing does."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import onnx
+
+from tvm_ext.base.errors import Error
+from tvm_ext.frontend.from_onnx import converters, functions
+from tvm_ext.frontend.from_onnx.node import AUDITED_OPSET, Converter
+
+Opsets = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Operator:
+    schema: onnx.defs.OpSchema
+    converter: Converter | None  # None if the standard's defining function is to be inlined
+
+    @property
+    def version(self) -> int:
+        return self.schema.since_version
+
+    @functools.cached_property
+    def _defaults(self) -> dict[str, onnx.AttributeProto]:
+        return {name: known.default_value for name, known in self.schema.attributes.items()}
+
+    def attributes(self, node: onnx.NodeProto) -> dict[str, onnx.AttributeProto]:
+        """The node's attributes and this version's defaults. One that it lacks is refused."""
+        given = {a.name: a for a in node.attribute if not a.name.startswith("_")}
+        if unknown := [name for name in given if name not in self._defaults]:
+            raise Error(f'version {self.version} of the operator has no attribute "{unknown[0]}"')
+        if not self.schema.min_input <= len(node.input) <= self.schema.max_input:
+            raise Error(f"version {self.version} of it cannot have {len(node.input)} inputs")
+        return {name: value for name, value in self._defaults.items() if value.type} | given
+
+
+def opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> Opsets:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+def find(domain: str, op: str, versions: Opsets) -> Operator | str:
+    """The operator, or its name for the list of unsupported ones."""
+    return _find(_domain(domain), str(op), versions.get(_domain(domain), 1))
+
+
+def unsupported(model: onnx.ModelProto) -> Iterator[str]:
+    local, outer = functions.local_functions(model), opsets(model.opset_import)
+    pending = [(model.graph.node, outer)]
+    entered = set()
+    while pending:
+        nodes, versions = pending.pop()
+        for node in within(nodes):
+            key = functions.key(node)
+            if key not in local:
+                if isinstance(name := find(node.domain, node.op_type, versions), str):
+                    yield name
+            elif key not in entered:
+                entered.add(key)
+                pending.append((local[key].node, {**outer, **opsets(local[key].opset_import)}))
+
+
+def within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """These nodes and all those of their subgraphs."""
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        yield node
+        for attribute in node.attribute:
+            pending.extend(attribute.g.node)
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else str(name)
+
+
+@functools.lru_cache(maxsize=4096)
+def _find(domain: str, op: str, opset: int) -> Operator | str:
+    name = f"{domain}.{op}" if domain else op
+    if not onnx.defs.has(op, domain):
+        return name
+    if not domain and opset > onnx.defs.onnx_opset_version():
+        return f"{name} (opset {opset} is newer than the installed onnx package)"
+    if not 0 < opset < 2**31 or not onnx.defs.has(op, opset, domain):
+        return f"{name} (not in opset {opset})"
+    schema = onnx.defs.get_schema(op, opset, domain)
+    converter = converters.CONVERTERS.get(name)
+    if converter and converter.since <= schema.since_version <= AUDITED_OPSET:
+        return Operator(schema, converter)
+    if schema.has_function or schema.has_context_dependent_function:
+        return Operator(schema, None)
+    return f"{name} (version {schema.since_version})" if converter else name

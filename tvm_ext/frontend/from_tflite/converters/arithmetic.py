@@ -1,0 +1,215 @@
+"""Elementwise operators, softmax and reductions."""
+
+import numpy as np
+from tvm import relay
+
+from tvm_ext.base.errors import Error
+from tvm_ext.frontend import arrays
+from tvm_ext.frontend.from_tflite import scales
+from tvm_ext.frontend.from_tflite.storage import Operator
+from tvm_ext.frontend.from_tflite.table import QUANTIZED, REAL, SELECTING, converts
+from tvm_ext.frontend.tensor import Tensor, emit, supported
+
+_UNARY = {"LOGISTIC": relay.sigmoid, "NEG": relay.negative} | {
+    name: getattr(relay, name.lower())
+    for name in (
+        *("ABS", "CEIL", "COS", "EXP", "FLOOR", "LOG", "LOGICAL_NOT", "RSQRT", "SIGN", "SIN"),
+        *("SQRT", "TANH"),
+    )
+}
+_BINARY = {
+    "DIV": relay.divide,
+    "MUL": relay.multiply,
+    "POW": relay.power,
+    "SUB": relay.subtract,
+} | {
+    name: getattr(relay, name.lower())
+    for name in (
+        *("ADD", "BITWISE_XOR", "EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL"),
+        *("LOGICAL_AND", "LOGICAL_OR", "MAXIMUM", "MINIMUM", "NOT_EQUAL"),
+    )
+}
+_QUANTIZED_BINARY = {"ADD": relay.qnn.add, "MUL": relay.qnn.mul, "SUB": relay.qnn.subtract}
+_QUANTIZED_UNARY = {
+    "HARD_SWISH": relay.qnn.hardswish,
+    "LOGISTIC": relay.qnn.sigmoid,
+    "TANH": relay.qnn.tanh,
+}
+_RELUS = {
+    "RELU": scales.BOUNDS[scales.RELU],
+    "RELU6": scales.BOUNDS[scales.RELU6],
+    "RELU_N1_TO_1": scales.BOUNDS[scales.RELU_N1_TO_1],
+    "RELU_0_TO_1": (0, 1),
+}
+_REDUCTIONS = {"MEAN": relay.mean, "SUM": relay.sum} | {
+    f"REDUCE_{kind.upper()}": getattr(relay, kind) for kind in ("all", "any", "max", "min", "prod")
+}
+# For the shape arithmetic of models with a free batch.
+_ON_SHAPES = {"ADD": np.add, "MUL": np.multiply, "SUB": np.subtract, "MAXIMUM": np.maximum}
+
+
+@converts(REAL, *_UNARY)
+def unary(op: Operator, x: Tensor) -> Tensor:
+    return emit(_UNARY[op.name], x)
+
+
+@converts(QUANTIZED, *_QUANTIZED_UNARY, "LEAKY_RELU")
+def quantized_unary(op: Operator, x: Tensor) -> Tensor | None:
+    if not scales.is_8_bit(*op.inputs, *op.outputs):
+        return None
+    parameters = scales.operands(op.operand(0), op.outputs[0])
+    if op.name == "LEAKY_RELU":
+        return emit(relay.qnn.leaky_relu, x, op.option("Alpha", 0.0), *parameters)
+    return emit(_QUANTIZED_UNARY[op.name], x, *parameters)
+
+
+@converts(REAL, *_BINARY)
+@converts(SELECTING, "MAXIMUM", "MINIMUM")
+def binary(op: Operator, a: Tensor, b: Tensor) -> Tensor:
+    result = emit(_BINARY[op.name], a, b)
+    if op.name in _ON_SHAPES and result.rank <= 1 and a.array is not None and b.array is not None:
+        result = Tensor.of(_ON_SHAPES[op.name](a.array, b.array))
+    return scales.fused(op, result)
+
+
+@converts(QUANTIZED, *_QUANTIZED_BINARY)
+def quantized_binary(op: Operator, a: Tensor, b: Tensor) -> Tensor | None:
+    if not scales.is_8_bit(*op.inputs, *op.outputs):
+        return None
+    parameters = scales.operands(op.operand(0), op.operand(1), op.outputs[0])
+    return scales.fused(op, emit(_QUANTIZED_BINARY[op.name], a, b, *parameters))
+
+
+@converts(REAL, "ADD_N")
+def add_n(op: Operator, first: Tensor, *others: Tensor) -> Tensor:
+    return sum(others, first)
+
+
+@converts(REAL, "SQUARE", "SQUARED_DIFFERENCE")
+def square(op: Operator, a: Tensor, b: Tensor | None = None) -> Tensor:
+    base = a - b if b else a
+    return base * base
+
+
+@converts(REAL, "FLOOR_DIV")
+def floor_divide(op: Operator, a: Tensor, b: Tensor) -> Tensor:
+    if not a.is_float and a.array is not None and b.array is not None:
+        return Tensor.of(a.array // b.array)
+    return emit(relay.floor_divide, a, b)
+
+
+@converts(REAL, "FLOOR_MOD")
+def floor_mod(op: Operator, a: Tensor, b: Tensor) -> Tensor:
+    return arrays.floor_mod(a, b)
+
+
+@converts(REAL, "ROUND")
+def round_(op: Operator, x: Tensor) -> Tensor:
+    return arrays.round_half_even(x)
+
+
+@converts(REAL, *_RELUS)
+def relu(op: Operator, x: Tensor) -> Tensor:
+    return emit(relay.nn.relu, x) if op.name == "RELU" else arrays.clip(x, *_RELUS[op.name])
+
+
+@converts(QUANTIZED, *_RELUS)
+def quantized_relu(op: Operator, x: Tensor) -> Tensor | None:
+    source, result = op.operand(0), op.outputs[0]
+    if not scales.is_8_bit(source, result):
+        return None
+    if (source.scale, source.zero_point) != (result.scale, result.zero_point):
+        # Here alone, LiteRT divides the scales in float32.
+        ratio, one = Tensor.of(source.scale / result.scale), Tensor.of(1, "float32")
+        zeros = Tensor.of(source.zero_point), Tensor.of(result.zero_point)
+        x = emit(relay.qnn.requantize, x, ratio, zeros[0], one, zeros[1], out_dtype=x.dtype)
+    return scales.clamp(x, _RELUS[op.name], result)
+
+
+@converts(REAL, "LEAKY_RELU")
+def leaky_relu(op: Operator, x: Tensor) -> Tensor:
+    return emit(relay.nn.leaky_relu, x, op.option("Alpha", 0.0))
+
+
+@converts(REAL, "PRELU")
+def prelu(op: Operator, x: Tensor, alpha: Tensor) -> Tensor:
+    return arrays.prelu(x, alpha)
+
+
+@converts(REAL, "HARD_SWISH")
+def hard_swish(op: Operator, x: Tensor) -> Tensor:
+    return arrays.hard_swish(x)
+
+
+@converts(REAL, "GELU")
+def gelu(op: Operator, x: Tensor) -> Tensor:
+    return arrays.gelu(x, approximate=bool(op.option("Approximate")))
+
+
+@converts(REAL, "SOFTMAX")
+def softmax(op: Operator, x: Tensor) -> Tensor:
+    beta = op.option("Beta", 0.0)
+    return emit(relay.nn.softmax, x if beta == 1 else x * beta, x.axis(-1))
+
+
+@converts(REAL, "LOG_SOFTMAX")
+def log_softmax(op: Operator, x: Tensor) -> Tensor:
+    return arrays.log_softmax(x, x.axis(-1))
+
+
+@converts(REAL, "QUANTIZE", "DEQUANTIZE")
+def real(op: Operator, x: Tensor) -> Tensor:
+    """The work is that of dequantizing the operands and quantizing the results of any operator."""
+    return x.astype("float32") if x.is_float else x
+
+
+@converts(QUANTIZED, "QUANTIZE")
+def requantize(op: Operator, x: Tensor) -> Tensor | None:
+    source = op.operand(0)
+    if x.is_float:
+        return None
+    return scales.requantize(x, source.scale, source.zero_point, op.outputs[0])
+
+
+@converts(REAL, "CAST")
+@converts(QUANTIZED, "CAST")
+def cast(op: Operator, x: Tensor) -> Tensor:
+    return x.astype(supported(op.outputs[0].dtype))
+
+
+@converts(REAL, *_REDUCTIONS)
+@converts(SELECTING, "REDUCE_MAX", "REDUCE_MIN")
+def reduce(op: Operator, x: Tensor, axes: Tensor) -> Tensor:
+    reduced, keep = sorted({x.axis(axis) for axis in axes.ints()}), bool(op.option("KeepDims"))
+    if op.name == "REDUCE_PROD" and x.array is not None:
+        return Tensor.of(x.array.prod(tuple(reduced), keepdims=keep), x.dtype)
+    if 0 in x.dims:
+        raise Error("an empty input is not supported")
+    return emit(_REDUCTIONS[op.name], x, reduced, keepdims=keep) if reduced else x
+
+
+@converts(QUANTIZED, "MEAN")
+def quantized_mean(op: Operator, x: Tensor, axes: Tensor) -> Tensor | None:
+    source, result = op.operand(0), op.outputs[0]
+    if not scales.is_8_bit(source, result):
+        return None
+    mean = reduce(op, x.astype("int32"), axes)
+    return scales.requantize(mean, source.scale, source.zero_point, result)
+
+
+@converts(SELECTING, "ARG_MAX", "ARG_MIN")
+def arg_extreme(op: Operator, x: Tensor, axis: Tensor) -> Tensor:
+    find = relay.argmax if op.name == "ARG_MAX" else relay.argmin
+    return emit(find, x, x.axis(axis.value.item())).astype(op.outputs[0].dtype)
+
+
+@converts(SELECTING, "TOPK_V2")
+def top_k(op: Operator, x: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+    values, indices = arrays.top_k(x, count.value.item(), -1, largest=True)
+    return values, indices.astype(op.outputs[1].dtype)
+
+
+@converts(REAL, "CUMSUM")
+def cumsum(op: Operator, x: Tensor, axis: Tensor) -> Tensor:
+    exclusive, reverse = bool(op.option("Exclusive")), bool(op.option("Reverse"))
+    return arrays.cumulate(relay.cumsum, x, axis.value.item(), exclusive=exclusive, reverse=reverse)

@@ -1,0 +1,217 @@
+"""Operators that make constants, or move values without computing on them."""
+
+import numpy as np
+from tvm import relay
+
+from tvm_ext.base.errors import Error
+from tvm_ext.frontend import arrays, limits
+from tvm_ext.frontend.from_tflite import scales
+from tvm_ext.frontend.from_tflite.storage import Operator
+from tvm_ext.frontend.from_tflite.table import QUANTIZED, REAL, SELECTING, converts
+from tvm_ext.frontend.tensor import Tensor, emit
+
+
+@converts(SELECTING, "DENSIFY")
+def densify(op: Operator, x: Tensor) -> Tensor:
+    return x  # sparse tensors are dense once they are read
+
+
+@converts(SELECTING, "SHAPE")
+def shape_of(op: Operator, x: Tensor) -> Tensor:
+    return Tensor.of(x.shape, op.outputs[0].dtype)
+
+
+@converts(REAL, "RANGE")
+def range_(op: Operator, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    return arrays.progression(start, limit, delta)
+
+
+@converts(SELECTING, "FILL")
+def fill(op: Operator, shape: Tensor, value: Tensor) -> Tensor:
+    return arrays.broadcast(value.reshape(), shape.ints())
+
+
+@converts(REAL, "ZEROS_LIKE")
+def zeros_like(op: Operator, x: Tensor) -> Tensor:
+    return arrays.broadcast(x.like(0), x.shape)
+
+
+@converts(SELECTING, "BROADCAST_TO")
+def broadcast_to(op: Operator, x: Tensor, shape: Tensor) -> Tensor:
+    return arrays.broadcast(x, shape.ints())
+
+
+@converts(SELECTING, "RESHAPE")
+@converts(QUANTIZED, "RESHAPE")  # LiteRT copies the bytes, whatever the scales
+def reshape(op: Operator, x: Tensor, shape: Tensor | None = None) -> Tensor:
+    if shape and shape.rank == 1 and shape.dtype == "int32":
+        return x.reshape(*shape.ints())
+    stated = op.option("NewShape", ())
+    return x.reshape(*(() if stated == (0,) else stated))
+
+
+@converts(SELECTING, "SQUEEZE")
+def squeeze(op: Operator, x: Tensor) -> Tensor:
+    return arrays.squeeze(x, op.option("SqueezeDims", ()) or None)
+
+
+@converts(SELECTING, "EXPAND_DIMS")
+def expand_dims(op: Operator, x: Tensor, axis: Tensor) -> Tensor:
+    return arrays.unsqueeze(x, axis.ints())
+
+
+@converts(SELECTING, "TRANSPOSE")
+def transpose(op: Operator, x: Tensor, order: Tensor) -> Tensor:
+    return x.transpose(*order.ints())
+
+
+@converts(SELECTING, "CONCATENATION")
+def concatenation(op: Operator, *parts: Tensor) -> Tensor:
+    return scales.fused(op, arrays.concatenate(parts, op.option("Axis")))
+
+
+@converts(QUANTIZED, "CONCATENATION")
+def quantized_concatenation(op: Operator, *parts: Tensor) -> Tensor | None:
+    if not scales.is_8_bit(*op.inputs, *op.outputs) or op.option("FusedActivationFunction"):
+        return None
+    *sources, scale, zero = scales.operands(*map(op.operand, range(len(parts))), op.outputs[0])
+    axis = parts[0].axis(op.option("Axis"))
+    return emit(relay.qnn.concatenate, list(parts), sources[::2], sources[1::2], scale, zero, axis)
+
+
+@converts(SELECTING, "PACK")
+def pack(op: Operator, *parts: Tensor) -> Tensor:
+    return arrays.stack(parts, op.option("Axis"))
+
+
+@converts(SELECTING, "UNPACK")
+def unpack(op: Operator, x: Tensor) -> list[Tensor]:
+    return arrays.unstack(x, op.option("Axis"))
+
+
+@converts(SELECTING, "SPLIT")
+def split(op: Operator, axis: Tensor, x: Tensor) -> list[Tensor]:
+    along, parts = x.axis(axis.value.item()), len(op.outputs)
+    return arrays.split(x, [x.shape[along] // parts] * parts, along)
+
+
+@converts(SELECTING, "SPLIT_V")
+def split_unevenly(op: Operator, x: Tensor, sizes: Tensor, axis: Tensor) -> list[Tensor]:
+    along = x.axis(axis.value.item())
+    rest = x.shape[along] - sum(sizes.ints()) - 1
+    return arrays.split(x, [rest if size == -1 else size for size in sizes.ints()], along)
+
+
+@converts(SELECTING, "PAD", "PADV2", "MIRROR_PAD")
+def pad(op: Operator, x: Tensor, pads: Tensor, value: Tensor | None = None) -> Tensor:
+    pairs = pads.value.tolist()
+    if op.name == "MIRROR_PAD":
+        return arrays.pad(x, pairs, mode="symmetric" if op.option("Mode") else "reflect")
+    return arrays.pad(x, pairs, value or _zero(op, x))
+
+
+def _zero(op: Operator, x: Tensor) -> Tensor:
+    result = op.outputs[0]
+    return x.like(result.zero_point if result.quantization and not x.is_float else 0)
+
+
+@converts(SELECTING, "SLICE")
+def slice_(op: Operator, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
+    slices = {}
+    for axis, (extent, start, count) in enumerate(
+        zip(x.shape, begin.ints(), size.ints(), strict=True)
+    ):
+        slices[axis] = slice(start, extent if count == -1 else start + count)
+        if not 0 <= start <= slices[axis].stop <= extent:
+            raise Error(f"{count} values from {start} on lie outside an axis of {extent}")
+    return arrays.sliced(x, slices)
+
+
+@converts(SELECTING, "STRIDED_SLICE")
+def strided_slice(op: Operator, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
+    index: list = []
+    for position, (start, stop, step) in enumerate(
+        zip(begin.ints(), end.ints(), strides.ints(), strict=True)
+    ):
+        ellipsis, new, shrink, from_start, to_end = (
+            op.option(f"{name}Mask") >> position & 1
+            for name in ("Ellipsis", "NewAxis", "ShrinkAxis", "Begin", "End")
+        )
+        if ellipsis or new:
+            index.append(... if ellipsis else None)
+        elif shrink:
+            index.append(0 if from_start else start)
+        else:
+            stop += start if op.option("Offset") else 0
+            index.append(slice(None if from_start else start, None if to_end else stop, step))
+    shape = np.broadcast_to(0, x.shape)[tuple(index)].shape
+    kept = [part for part in index if part is not None]
+    if ... in kept:
+        at = kept.index(...)
+        kept[at : at + 1] = [slice(None)] * (x.rank - len(kept) + 1)
+    slices = [part if isinstance(part, slice) else slice(part, part + 1 or None) for part in kept]
+    return arrays.sliced(x, dict(enumerate(slices))).reshape(*shape)
+
+
+@converts(SELECTING, "REVERSE_V2")
+def reverse(op: Operator, x: Tensor, axes: Tensor) -> Tensor:
+    return arrays.sliced(x, {x.axis(axis): slice(None, None, -1) for axis in axes.ints()})
+
+
+@converts(SELECTING, "TILE")
+def tile(op: Operator, x: Tensor, repeats: Tensor) -> Tensor:
+    return arrays.tile(x, repeats.ints())
+
+
+@converts(SELECTING, "GATHER")
+def gather(op: Operator, x: Tensor, indices: Tensor) -> Tensor:
+    axis, batches = x.axis(op.option("Axis")), op.option("BatchDims")
+    if not batches:
+        return arrays.take(x, indices, axis)
+    batches += indices.rank * (batches < 0)
+    if not 0 <= batches <= axis or x.shape[:batches] != indices.shape[:batches]:
+        raise Error(f"the first {batches} axes of {x.shape} and {indices.shape} are no batches")
+    return emit(relay.take, x, indices, axis=axis, batch_dims=batches)
+
+
+@converts(SELECTING, "EMBEDDING_LOOKUP")
+def embedding_lookup(op: Operator, indices: Tensor, table: Tensor) -> Tensor:
+    if op.operand(1).quantization and not table.is_float and op.outputs[0].dtype == "float32":
+        table = scales.dequantize(table, op.operand(1))
+    return arrays.take(table, indices, 0)
+
+
+@converts(SELECTING, "SELECT", "SELECT_V2")
+def select(op: Operator, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    by_row = op.name == "SELECT" and condition.rank == 1
+    return arrays.where(arrays.along(condition, 0, x) if by_row else condition, x, y)
+
+
+@converts(SELECTING, "DEPTH_TO_SPACE", "SPACE_TO_DEPTH")
+def move_blocks(op: Operator, x: Tensor) -> Tensor:
+    (_, height, width, depth), block = x.shape, op.option("BlockSize")
+    limits.check_shape([block, block])
+    spreads = op.name == "DEPTH_TO_SPACE"
+    if not block or (depth % block**2 if spreads else height % block or width % block):
+        raise Error(f"blocks of {block} do not fit the shape {x.shape}")
+    return emit(relay.nn.depth_to_space if spreads else relay.nn.space_to_depth, x, block, "NHWC")
+
+
+@converts(SELECTING, "SPACE_TO_BATCH_ND")
+def space_to_batch(op: Operator, x: Tensor, blocks: Tensor, pads: Tensor) -> Tensor:
+    x = arrays.pad(x, [(0, 0), *pads.value.tolist(), (0, 0)], _zero(op, x))
+    pairs = [(n // block, block) for n, block in zip(x.shape[1:-1], blocks.ints(), strict=True)]
+    cut = x.reshape(x.shape[0], *(extent for pair in pairs for extent in pair), x.shape[-1])
+    last = cut.rank - 1
+    moved = cut.transpose(*range(2, last, 2), 0, *range(1, last, 2), last)
+    return moved.reshape(-1, *(outer for outer, _ in pairs), x.shape[-1])
+
+
+@converts(SELECTING, "BATCH_TO_SPACE_ND")
+def batch_to_space(op: Operator, x: Tensor, blocks: Tensor, crops: Tensor) -> Tensor:
+    count = blocks.size
+    cut = x.reshape(*blocks.ints(), -1, *x.shape[1:])
+    pairs = (axis for block in range(count) for axis in (count + 1 + block, block))
+    image = [n * block for n, block in zip(x.shape[1:-1], blocks.ints(), strict=True)]
+    whole = cut.transpose(count, *pairs, -1).reshape(-1, *image, x.shape[-1])
+    return arrays.pad(whole, [(0, 0), *(-crops.value).tolist(), (0, 0)])

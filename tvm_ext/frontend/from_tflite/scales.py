@@ -1,0 +1,78 @@
+"""Between a quantized tensor's integers and the real numbers that they stand for."""
+
+import numpy as np
+from tvm import relay
+
+from tvm_ext.base.errors import Error
+from tvm_ext.base.fixed_point import round_half_away
+from tvm_ext.frontend import arrays
+from tvm_ext.frontend.from_tflite.storage import Operator, Slot
+from tvm_ext.frontend.tensor import Tensor, emit
+
+NO_ACTIVATION, RELU, RELU_N1_TO_1, RELU6, TANH = range(5)  # the schema's ActivationFunctionType
+BOUNDS = {RELU: (0, np.inf), RELU_N1_TO_1: (-1, 1), RELU6: (0, 6)}
+
+
+def operands(*slots: Slot) -> list[Tensor]:
+    """The scale and the zero point of each, as qnn operators take them."""
+    return [Tensor.of(part) for slot in slots for part in (slot.scale, slot.zero_point)]
+
+
+def _axis(slot: Slot) -> int:
+    return slot.quantization.axis if slot.quantization and slot.scale.ndim else -1
+
+
+def dequantize(x: Tensor, slot: Slot) -> Tensor:
+    if x.array is None:
+        return emit(relay.qnn.dequantize, x, *operands(slot), axis=_axis(slot))
+    scale, zero_point = (
+        arrays.along(part, _axis(slot), x).value if part.rank else part.value
+        for part in operands(slot)
+    )
+    return Tensor.of((x.array.astype("int64") - zero_point).astype("float32") * scale)
+
+
+def quantize(x: Tensor, slot: Slot) -> Tensor:
+    return emit(relay.qnn.quantize, x, *operands(slot), axis=_axis(slot), out_dtype=slot.dtype)
+
+
+def requantize(x: Tensor, scale: np.ndarray, zero_point: np.ndarray | int, result: Slot) -> Tensor:
+    source = Tensor.of(scale, "float32"), Tensor.of(zero_point, "int32")
+    axis = x.rank - 1
+    return emit(relay.qnn.requantize, x, *source, *operands(result), axis, out_dtype=result.dtype)
+
+
+def activate(x: Tensor, kind: int) -> Tensor:
+    if kind == NO_ACTIVATION:
+        return x
+    if kind in (RELU, TANH):
+        return emit(relay.nn.relu if kind == RELU else relay.tanh, x)
+    return arrays.clip(x, *_bounds(kind))
+
+
+def fused(op: Operator, x: Tensor) -> Tensor:
+    """The operator's own activation, on real numbers or on its quantized result."""
+    kind = op.option("FusedActivationFunction")
+    if x.is_float or op.outputs[0].quantization is None:
+        return activate(x, kind)
+    return x if kind == NO_ACTIVATION else clamp(x, _bounds(kind), op.outputs[0])
+
+
+def clamp(x: Tensor, bounds: tuple[float, float], slot: Slot) -> Tensor:
+    """Clip a quantized tensor between two real numbers."""
+    info = np.iinfo(x.dtype)
+    steps = np.clip(np.array(bounds, "float32") / slot.scale, -(2**20), 2**20)
+    low, high = np.clip(round_half_away(steps) + slot.zero_point, info.min, info.max)
+    return x if (low, high) == (info.min, info.max) else arrays.clip(x, low, high)
+
+
+def _bounds(kind: int) -> tuple[float, float]:
+    if kind not in BOUNDS:
+        raise Error(f"fused activation number {kind} is not supported")
+    return BOUNDS[kind]
+
+
+def is_8_bit(*slots: Slot | None) -> bool:
+    """Whether these are all int8 or all uint8, and have scales."""
+    dtypes = {slot.dtype if slot and slot.quantization else None for slot in slots}
+    return dtypes in ({"int8"}, {"uint8"})

@@ -1,0 +1,30 @@
+"""How large a model may be. Damaged files claim absurd sizes; these bounds refuse them early."""
+
+import math
+from collections.abc import Sequence
+
+from tvm_ext.base.errors import Error
+
+RANK = 12
+ELEMENTS = 2**31 - 1  # of one tensor: TVM's kernels index with 32 bits
+MADE_ELEMENTS = 2**26  # of a constant that the importer makes, and the file does not hold
+DEPTH = 25_000  # operators on one path; TVM's own passes recurse
+NESTING = 32  # functions and subgraphs within each other
+LAYERS = 200_000  # after functions are inlined and loops unrolled
+STEPS = 2_048  # of one unrolled loop or recurrent layer, and the parts of one split
+
+
+def check_shape(dims: Sequence[int | None], *, elements: int = ELEMENTS) -> None:
+    known = [extent for extent in dims if extent is not None]
+    if len(dims) > RANK:
+        raise Error(f"a tensor has {len(dims)} axes; the limit is {RANK}")
+    if min(known, default=0) < 0:
+        raise Error(f"a tensor has the impossible shape {tuple(dims)}")
+    if math.prod(max(extent, 1) for extent in known) > elements:
+        raise Error(f"a tensor of shape {tuple(dims)} exceeds the limit of {elements:,} elements")
+
+
+def steps(count: int) -> range:
+    if count > STEPS:
+        raise Error(f"it would be unrolled into {count:,} steps; the limit is {STEPS:,}")
+    return range(count)

@@ -1,0 +1,101 @@
+"""From a file to a typed Relay module."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import tvm
+from tvm import relay
+from tvm.ir import diagnostics
+
+from tvm_ext.base import stock
+from tvm_ext.base.errors import Error, summarize
+from tvm_ext.frontend.formats import Format, Refusal, identify
+from tvm_ext.frontend.shapes import ShapeError
+
+
+def load(
+    path: str | os.PathLike[str], *, shapes: Mapping[str, Sequence[int]] | None = None
+) -> tuple[tvm.IRModule, dict[str, tvm.nd.NDArray]]:
+    """Read an ONNX, TFLite or Relay text file, whatever its name, as `(mod, params)`.
+
+    The inputs of `main` keep the model's names, order and layout; `shapes` fixes their free
+    dimensions. Weights are constants of the module, so `params` is empty.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"expected the path of a model, got {type(path).__name__}. Save it to a file.")
+    if not isinstance(shapes, Mapping | None):
+        raise Error('shapes must map names to shapes, as in shapes={"input": (1, 3, 224, 224)}.')
+    try:
+        with stock.quiet_and_offline(), _diagnostics_raised(), np.errstate(all="ignore"):
+            return relay.transform.InferType()(_read(Path(path), shapes or {})), {}
+    except (Refusal, ShapeError) as error:
+        raise Error(f"{path}: {error}") from None
+    except Error as error:
+        raise Error(
+            f"{path}: {str(error).rstrip('.')}. If the file is whole, export the model without that."
+        ) from error
+    except Exception as error:
+        raise Error(
+            f"{path}: the file is cut short or damaged ({summarize(error).rstrip('.')}). "
+            "Download or export the model again."
+        ) from error
+
+
+def _read(path: Path, shapes: Mapping[str, Sequence[int]]) -> tvm.IRModule:
+    content = _content(path)
+    file_format = identify(content)
+    # Each importer is imported late: it takes a noticeable time, and most runs need only one.
+    if file_format is Format.ONNX:
+        from tvm_ext.frontend import from_onnx
+
+        model = from_onnx.parse(content)
+        del content
+        return tvm.IRModule({"main": from_onnx.convert(model, path, shapes)})
+    if file_format is Format.TFLITE:
+        from tvm_ext.frontend import from_tflite
+
+        return tvm.IRModule({"main": from_tflite.convert(content, shapes)})
+    from tvm_ext.frontend import relay_text
+
+    return relay_text.convert(content, shapes)
+
+
+def _content(path: Path) -> bytes:
+    try:
+        if path.is_dir():
+            raise Refusal("this is a folder. Give the model file inside it.")
+        if path.is_char_device() or path.is_block_device():
+            raise Refusal("this is a device. Give a model file.")
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise Refusal("no such file. Check the path.") from None
+    except OSError as error:
+        raise Refusal(
+            f"cannot read it ({error.strerror}). Check the path and its rights."
+        ) from None
+
+
+@contextlib.contextmanager
+def _diagnostics_raised() -> Iterator[None]:
+    """Put TVM's complaints about types and syntax into the exception, not on the terminal."""
+
+    def render(context: diagnostics.DiagnosticContext) -> None:
+        for found in context.diagnostics:
+            if found.level <= diagnostics.DiagnosticLevel.ERROR:
+                line = f"line {found.span.line}: " if found.span and found.span.line else ""
+                raise ValueError(f"{line}{found.message}")
+
+    name = "diagnostics.OverrideRenderer"
+    earlier = tvm.get_global_func(name, allow_missing=True)
+    renderer = diagnostics.DiagnosticRenderer(render)
+    tvm.register_func(name, lambda: renderer, override=True)
+    try:
+        yield
+    finally:
+        if earlier is None:
+            diagnostics.override_renderer(None)
+        else:
+            tvm.register_func(name, earlier, override=True)
