@@ -1,0 +1,60 @@
+"""The pipeline's pass: every convolution packed, and as much as possible around it."""
+
+import tvm
+from tvm import relay
+
+from tvm_ext.base.errors import Error
+from tvm_ext.base.graph import Graph
+from tvm_ext.base.passes import graph_pass
+from tvm_ext.layout.convolutions import CONVOLUTIONS, Convolution
+from tvm_ext.layout.dataflow import Dataflow, Operation
+from tvm_ext.layout.planning import BYTE_COST, PREFERENCE, Goal, followers
+from tvm_ext.layout.rewriting import place_layouts
+from tvm_ext.layout.variants import RULES, Variant
+
+
+def PackLayouts(block: int) -> tvm.transform.Pass:
+    """Run all convolutions in NCHW{block}c, and choose the other layouts around them.
+
+    conv2d(x, w) -> layout_transform(contrib_conv2d_NCHWc(reshape(x), packed w))
+
+    Integer results keep their bits; float sums may be taken in another order.
+    """
+    if not isinstance(block, int) or block < 2:
+        raise Error(f"cannot pack channels in blocks of {block!r}. Give the target's vector lanes.")
+    return graph_pass("PackLayouts", lambda graph: _pack(graph, block))
+
+
+def _pack(graph: Graph, block: int) -> relay.Expr:
+    if not graph.calls(*CONVOLUTIONS):
+        return graph.result.expr
+    flow = Dataflow(graph)
+    convolutions = {op: found for op in flow.operations if (found := Convolution.read(op))}
+    following = followers(flow, convolutions)
+
+    def unpacked_arithmetic(op: Operation, variant: Variant) -> int:
+        """Scalar code on an image costs about half of what a transform does."""
+        if op in convolutions or op not in following or not RULES[op.name].computes:
+            return 0
+        value, layout = max(
+            zip(op.ports, variant.layouts, strict=True), key=lambda pair: pair[0].size_bytes
+        )
+        if value.rank != following[op] or layout is None or layout.pieces[-1].block == block:
+            return 0
+        return BYTE_COST * value.size_bytes
+
+    pinned = {
+        op: _ways(convolution, block, op.operands[0].producer in following)
+        for op, convolution in convolutions.items()
+    }
+    return place_layouts(flow, Goal(pinned, surcharge=unpacked_arithmetic))
+
+
+def _ways(convolution: Convolution, block: int, input_can_be_packed: bool) -> list[Variant]:
+    """Without groups, plain data serves too: NCHW is NCHW1c, and NHWC is one block of all C."""
+    ways = [convolution.packed(block)]
+    channels = convolution.in_channels
+    if convolution.groups == 1 and (channels < block or not input_can_be_packed):
+        views = sorted({1, channels} - {block})
+        ways += [convolution.packed(block, input_block=n, cost=PREFERENCE) for n in views]
+    return ways

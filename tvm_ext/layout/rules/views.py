@@ -1,0 +1,139 @@
+"""Operators that only rename or regroup axes. In the right layouts they move nothing."""
+
+from collections.abc import Callable
+
+from tvm import relay
+
+from tvm_ext.base.numpy_moves import RESHAPES, permutation
+from tvm_ext.layout.dataflow import Operation
+from tvm_ext.layout.layouts import DYNAMIC, Layout, Shape, is_well_formed
+from tvm_ext.layout.terms import Placed
+from tvm_ext.layout.variants import (
+    Emitted,
+    Expansion,
+    Refusal,
+    Relation,
+    Variant,
+    framed,
+    rule,
+    with_attributes,
+)
+
+__all__ = ["RESHAPES", "TRANSFORMS"]
+
+TRANSFORMS = ("layout_transform", "transpose")
+
+_Carry = Callable[[Layout], Layout | None]
+
+
+def _view(op: Operation, down: _Carry, up: _Carry) -> Relation:
+    """`down` and `up` give the layout in which the same bytes are the other side's tensor."""
+    unread = [None] * (len(op.operands) - 1)
+
+    def relate(port: int, layout: Layout) -> Variant | Refusal:
+        if port == len(op.operands):
+            before, after = up(layout), layout
+        else:
+            before = op.operands[0].plain if port else layout
+            after = down(before)
+        if before is None or after is None:
+            return "it cuts or merges the blocks of a packed axis"
+        physical = after.physical(op.results[0].shape)
+
+        def emit(data: Placed) -> Emitted:
+            return Emitted(data.term.reshape(physical), data.padding)
+
+        return Variant((before, *unread, after), emit)
+
+    return relate
+
+
+@rule(*RESHAPES, family="Reshapes", computes=False, packed="free while the blocks stay whole")
+def reshape(op: Operation) -> Relation:
+    old, new = op.operands[0].shape, op.results[0].shape
+    return _view(op, lambda held: held.reshaped(old, new), lambda held: held.reshaped(new, old))
+
+
+@rule("transpose", family="Transforms", computes=False, dynamic=True, packed="merges or vanishes")
+def transpose(op: Operation) -> Relation:
+    axes = permutation(op.attrs, op.operands[0].rank)
+    inverse = [axes.index(axis) for axis in range(len(axes))]
+    return _view(op, lambda held: held.select(axes), lambda held: held.select(inverse))
+
+
+@rule(
+    "layout_transform",
+    family="Transforms",
+    computes=False,
+    dynamic=True,
+    packed="merges or vanishes",
+)
+def layout_transform(op: Operation) -> Relation | Refusal:
+    source, target = op.attrs["src_layout"], op.attrs["dst_layout"]
+    names = "".join(filter(str.isupper, source))
+    old, new = (Layout.parse(text, names) for text in (source, target))
+    if not is_well_formed(source) or old is None or new is None:
+        return "its layouts are not of the usual form"
+    held = op.operands[0].shape
+    if len(held) != len(old.pieces) or (DYNAMIC in held and (old.is_packed or new.is_packed)):
+        return "it packs a tensor of unknown shape"
+    shape = tuple(held[old.outer(axis)] * (old.block(axis) or 1) for axis in range(len(names)))
+    if new.padded_axes(shape) or old.physical(shape) != held:
+        return "it adds padding"
+    return _view(op, _through(old, new, shape), _through(new, old, shape))
+
+
+def _through(old: Layout, new: Layout, shape: Shape) -> _Carry:
+    """Carry a layout of the tensor packed as `old` to the one packed as `new`."""
+    old_order, new_order = (
+        sorted(range(len(side.pieces)), key=side.pieces.__getitem__) for side in (old, new)
+    )
+    old_split = tuple(old.physical(shape)[position] for position in old_order)
+    new_split = tuple(new.physical(shape)[position] for position in new_order)
+
+    def carry(held: Layout) -> Layout | None:
+        whole = old if held.is_plain else held.select(old_order).reshaped(old_split, shape)
+        if whole == new:
+            return Layout.plain(len(new.pieces))
+        split = whole and Layout(whole.pieces, old.names).reshaped(shape, new_split)
+        return split and split.select([new_order.index(i) for i in range(len(new_order))])
+
+    return carry
+
+
+@rule(
+    "nn.depth_to_space",
+    "nn.space_to_depth",
+    family="Sub-pixel moves",
+    computes=False,
+    packed="one transform in place of the operator",
+)
+def sub_pixel(op: Operation) -> Relation | Refusal:
+    names, size = op.attrs["layout"], op.attrs["block_size"]
+    if names not in ("NCHW", "NHWC"):
+        return "its layout is neither NCHW nor NHWC"
+    deep, wide = op.operands[0].shape, op.results[0].shape
+    if to_depth := op.name == "nn.space_to_depth":
+        deep, wide = wide, deep
+    extents = {**dict(zip(names, deep, strict=True)), "y": size, "x": size}
+    extents["C"] = wide[names.index("C")]
+    if any(extents[x] * size != wide[names.index(x)] for x in "HW"):
+        return "it drops the edge of the image"
+    deep_axes = names.replace("C", "Cyx" if op.attrs["mode"] == "CRD" else "yxC")
+    wide_axes = names.replace("H", "Hy").replace("W", "Wx")
+    before, after = (wide_axes, deep_axes) if to_depth else (deep_axes, wide_axes)
+
+    def shuffle(data: relay.Expr) -> list[relay.Expr]:
+        tiles = relay.reshape(data, [extents[x] for x in before])
+        moved = relay.transpose(tiles, [before.index(x) for x in after])
+        return [relay.reshape(moved, op.results[0].shape)]
+
+    def plan(frame: Layout) -> Callable[..., Emitted] | Expansion | Refusal:
+        text = frame.spell(names)
+        if text in ("NCHW", "NHWC"):
+            return with_attributes(op, layout=text)
+        if frame.padded_axes(wide):
+            return "its channels are not whole blocks"
+        return Expansion(shuffle)
+
+    return framed(op, plan)
