@@ -4,4 +4,8 @@ from tvm_ext.backends.backend import Backend
 
 
 def find(name: str) -> Backend | None:
+    if name == "dnnl":
+        from tvm_ext.backends.dnnl import Dnnl
+
+        return Dnnl()
     return None

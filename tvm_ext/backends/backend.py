@@ -1,13 +1,17 @@
 """What the partitioner needs from each of our back ends."""
 
 import abc
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
+from typing import TypeVar
 
+import tvm
 from tvm import relay
 
-from tvm_ext.base.graph import Node
+from tvm_ext.base.graph import Graph, Kind, Node, TensorType, address
+
+Value = TypeVar("Value")
+RESHAPES = ("reshape", "nn.batch_flatten", "squeeze", "expand_dims")
 
 
 class Unsupported(Exception):
@@ -30,7 +34,10 @@ class Match:
 class Backend(abc.ABC):
     compiler: str  # its code generator is registered as relay.ext.<compiler>
     minor_kinds: frozenset[str] = frozenset()  # layers that are not worth a region of their own
-    options: Mapping[str, str] = MappingProxyType({})  # attributes for each composite function
+
+    def __init__(self, **options: str) -> None:
+        # TVM does not tell a code generator which CPU it builds for, so the partitioner notes it.
+        self.options = {"host": _current_cpu(), **options}
 
     @abc.abstractmethod
     def match(self, node: Node, taken: Collection[Node]) -> Match:
@@ -39,3 +46,91 @@ class Backend(abc.ABC):
     def review(self, region: Callable[[], relay.Function]) -> dict[int, str]:
         """Which of a finished region's calls, by position, must go back to the host, and why."""
         return {}
+
+
+class Chain:
+    """A layer as it is being matched: an operator, and then the only user of each result."""
+
+    def __init__(self, first: Node, taken: Collection[Node]) -> None:
+        self.nodes = [first]
+        self.taken = taken
+
+    @property
+    def last(self) -> Node:
+        return self.nodes[-1]
+
+    def next(self, *ops: str) -> Node | None:
+        """The operator that could join, if it is one of these. It is not added."""
+        users = self.last.users
+        fits = len(users) == 1 and users[0].op in ops and users[0] not in self.taken
+        return users[0] if fits else None
+
+    def other_operand(self, user: Node) -> Node:
+        return next(source for source in user.inputs if source is not self.last)
+
+
+def static_tensor(node: Node, dtype: str, *, ranks: range) -> TensorType:
+    tensor = node.type
+    if not isinstance(tensor, TensorType):
+        raise Unsupported("a shape is not fixed")
+    require(tensor.dtype == dtype, f"a tensor is {tensor.dtype}, not {dtype}")
+    require(len(tensor.shape) in ranks, f"a tensor has {len(tensor.shape)} axes")
+    require(tensor.elements, "a tensor is empty")
+    return tensor
+
+
+def is_per_channel(operand: TensorType, result: TensorType, axis: int) -> bool:
+    """Whether `operand` broadcasts against `result` as one value for each index of `axis`."""
+    padded = (1,) * (len(result.shape) - len(operand.shape)) + operand.shape
+    return padded == tuple(e if i == axis else 1 for i, e in enumerate(result.shape))
+
+
+def four_sided(padding: Sequence[int]) -> tuple[int, ...]:
+    """Relay's one, two or four paddings as (top, left, bottom, right)."""
+    return tuple(padding) * (4 // len(padding))
+
+
+def walk_region(
+    region: relay.Function,
+    parameters: Sequence[Value],
+    layer: Callable[[Node, Node, dict[Node, Value]], Value],
+) -> list[Value]:
+    """Evaluate a region of our composites on a back end's own kind of values.
+
+    `layer` gets each call, the first operator in its body, and the values of the body's variables.
+    """
+    bound = dict(zip(map(address, region.params), parameters, strict=True))
+    graph = Graph(region.body)
+    values: dict[Node, Value] = {}
+    for node in graph.nodes:
+        if node.kind is Kind.VAR:
+            values[node] = bound[address(node.expr)]
+        elif node.kind is Kind.CALL:
+            body = Graph(node.expr.op.body)
+            arguments = dict(zip(map(address, node.expr.op.params), node.inputs, strict=True))
+            variables = (inner for inner in body.nodes if inner.kind is Kind.VAR)
+            operands = {var: values[arguments[address(var.expr)]] for var in variables}
+            values[node] = layer(node, body.calls()[0], operands)
+    results = graph.result.inputs if graph.result.kind is Kind.TUPLE else [graph.result]
+    return [values[node] for node in results]
+
+
+def register_generator(
+    compiler: str, generate: Callable[[relay.Function], tvm.runtime.Module]
+) -> None:
+    """Make TVM call `generate` for each region. The module that it returns holds the constants."""
+    tvm.register_func(f"relay.ext.{compiler}", generate, override=True)
+    tvm.register_func(f"relay.ext.{compiler}.constant_updater", lambda *_: {}, override=True)
+
+
+def region_option(region: relay.Function, key: str) -> str:
+    """One of `Backend.options`. They sit on the composites, as `PartitionGraph` keeps those."""
+    return str(Graph(region.body).calls()[0].expr.op.attrs[key])
+
+
+def _current_cpu() -> str:
+    current = tvm.target.Target.current(allow_none=True)
+    for target in (current, None if current is None else current.host):
+        if target is not None and target.kind.name == "llvm":
+            return str(target)
+    return "llvm"
