@@ -1,0 +1,85 @@
+"""The pass: which rule lowers which operator."""
+
+import tvm
+from tvm import relay
+
+from tvm_ext.base.graph import Graph, Kind, Node, address, same, with_body
+from tvm_ext.base.passes import module_pass, open_functions, registered, with_functions
+from tvm_ext.base.quantization import Arithmetic, arithmetic_of
+from tvm_ext.quantized import litert, onnx, products
+from tvm_ext.quantized.site import Rule, Site
+
+_RULES: dict[Arithmetic, dict[str, Rule]] = {
+    Arithmetic.TVM: products.RULES,
+    Arithmetic.LITERT: products.RULES | litert.RULES,
+    Arithmetic.ONNX: products.RULES | onnx.RULES,
+}
+
+
+@registered
+def LowerQuantized() -> tvm.transform.Pass:
+    """Replace every qnn operator outside external functions by plain operators. Bit-exact.
+
+        qnn.conv2d(x, w, zero_point, ...)  ->  nn.conv2d(int16(x) - zero_point, int16(w))
+
+    A function that `load` has marked gets LiteRT's or ONNX's rounding; any other keeps TVM's.
+    """
+    return module_pass("LowerQuantized", _lower_module, opt_level=0)
+
+
+def _lower_module(mod: tvm.IRModule) -> tvm.IRModule:
+    changed = {}
+    for name, function in open_functions(mod):
+        lowered = _lower_function(function, arithmetic_of(function))
+        if not same(lowered, function):
+            changed[name] = lowered
+    return with_functions(mod, changed) if changed else mod
+
+
+def _lower_function(function: relay.Function, arithmetic: Arithmetic) -> relay.Function:
+    new: dict[Node, relay.Expr] = {}
+    finished: set[int] = set()  # what has its span already
+    graph = Graph(function.body)
+    for node in graph.nodes:
+        expr = node.with_inputs([new[source] for source in node.inputs])
+        if node.op and node.op.startswith("qnn."):
+            site = Site(node, new)
+            rule = _RULES[arithmetic].get(node.op)
+            lowered = rule(site) if rule else None
+            expr = _with_span(_stock(site) if lowered is None else lowered, expr.span, finished)
+        elif node.kind is Kind.CALL and _is_local(expr.op):
+            callee = _lower_function(expr.op, arithmetic)
+            if not same(callee, expr.op):
+                expr = relay.Call(callee, expr.args, expr.attrs, expr.type_args, expr.span)
+        new[node] = expr
+        finished.add(address(expr))
+    return with_body(function, new[graph.result])
+
+
+def _is_local(callee: relay.Expr) -> bool:
+    return isinstance(callee, relay.Function) and "Compiler" not in (callee.attrs or {})
+
+
+def _stock(site: Site) -> relay.Expr:
+    call = site.node.expr
+    arguments = [site.new[source] for source in site.node.inputs]
+    canonicalize = call.op.get_attr("FTVMQnnCanonicalize")
+    if canonicalize is None:  # it has a kernel of its own
+        return site.node.with_inputs(arguments)
+    types = [*(argument.checked_type for argument in call.args), call.checked_type]
+    return canonicalize(call.attrs, arguments, types)
+
+
+def _with_span(expr: relay.Expr, span: relay.Span | None, finished: set[int]) -> relay.Expr:
+    """Name the new operators after the layer. This recurses over one rule's result only."""
+    named: dict[int, relay.Expr] = {}
+
+    def visit(part: relay.Expr) -> relay.Expr:
+        if address(part) in finished or not isinstance(part, relay.Call):
+            return part
+        if address(part) not in named:
+            arguments = [visit(argument) for argument in part.args]
+            named[address(part)] = relay.Call(part.op, arguments, part.attrs, None, span)
+        return named[address(part)]
+
+    return expr if span is None else visit(expr)
