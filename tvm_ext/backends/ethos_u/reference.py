@@ -1,0 +1,96 @@
+"""Computing a region on the host, with the bits of LiteRT's reference kernels.
+
+This code is there to check a whole model, so it is compiled quickly rather than well.
+"""
+
+import tvm
+from tvm import relay, te
+from tvm.relay.backend.te_compiler import lower_call
+
+from tvm_ext.backends.backend import walk_region
+from tvm_ext.base import stock
+from tvm_ext.base.graph import Graph, Kind, Node, address
+from tvm_ext.base.passes import typed
+from tvm_ext.base.quantization import Arithmetic, with_arithmetic
+from tvm_ext.quantized import LowerQuantized
+
+
+def compile_reference(region: relay.Function, host: tvm.target.Target) -> tvm.runtime.Module:
+    """One packed function, under the region's symbol, that holds its constants."""
+    symbol = str(region.attrs["global_symbol"])
+    function = _lowered(region)
+    inputs = [_placeholder(var.checked_type) for var in function.params]
+    values = dict(zip(map(address, function.params), inputs, strict=True))
+    constants: dict[te.Tensor, tvm.nd.NDArray] = {}
+    graph = Graph(function.body)
+    tensors: dict[Node, list[te.Tensor]] = {}
+    # The plain target keeps TOPI from choosing packed layouts and saturating instructions.
+    with stock.quiet_and_offline(), tvm.target.Target("llvm") as plain:
+        for node in graph.nodes:
+            operands = [tensor for source in node.inputs for tensor in tensors[source]]
+            if node.kind is Kind.VAR:
+                operands = [values[address(node.expr)]]
+            elif node.kind is Kind.CONSTANT:
+                operands = [_constant(node, constants)]
+            elif node.kind is Kind.CALL:
+                operands = list(lower_call(node.expr, operands, plain).outputs)
+            elif node.kind is Kind.ITEM:
+                operands = [operands[node.index]]
+            tensors[node] = operands
+    outputs = [tvm.topi.identity(tensor) for tensor in tensors[graph.result]]
+    lowered = tvm.lower(_schedule(outputs), [*inputs, *outputs, *constants], name=symbol)[symbol]
+    return tvm.build(_holding(lowered, list(constants.values())), target=host, name=symbol)
+
+
+def _lowered(region: relay.Function) -> relay.Function:
+    """The region on plain integer operators."""
+
+    def inline(call: Node, _: Node, variables: dict[Node, relay.Expr]) -> relay.Expr:
+        body = Graph(call.expr.op.body)
+        by_address = {address(var.expr): value for var, value in variables.items()}
+        return body.rewrite(lambda node, _: by_address.get(address(node.expr)))
+
+    results = walk_region(region, list(region.params), inline)
+    function = relay.Function(region.params, relay.Tuple(results))
+    mod = tvm.IRModule.from_expr(with_arithmetic(function, Arithmetic.LITERT))
+    return typed(LowerQuantized()(typed(mod)))["main"]
+
+
+def _placeholder(tensor_type: relay.TensorType) -> te.Tensor:
+    return te.placeholder(tensor_type.concrete_shape, tensor_type.dtype)
+
+
+def _constant(node: Node, constants: dict[te.Tensor, tvm.nd.NDArray]) -> te.Tensor:
+    if not node.tensor.shape:
+        scalar = tvm.tir.const(node.value.item(), node.tensor.dtype)
+        return te.compute((), lambda: scalar, tag=tvm.topi.tag.BROADCAST)
+    tensor = _placeholder(node.expr.checked_type)
+    constants[tensor] = node.expr.data
+    return tensor
+
+
+def _schedule(outputs: list[te.Tensor]) -> te.Schedule:
+    schedule = te.create_schedule([tensor.op for tensor in outputs])
+    stages = [stage for stage in schedule.stages if isinstance(stage.op, te.ComputeOp)]
+    readers: dict[te.tensor.Operation, list[te.ComputeOp]] = {stage.op: [] for stage in stages}
+    for stage in stages:
+        for source in stage.op.input_tensors:
+            readers.get(source.op, []).append(stage.op)
+    for stage in stages:
+        op, users = stage.op, readers[stage.op]
+        if op.reduce_axis:  # the channels go innermost, where LLVM vectorises
+            stage.reorder(*op.axis[:-1], *op.reduce_axis, *op.axis[-1:])
+        elif users and (not op.input_tensors or (len(users) == 1 and not users[0].reduce_axis)):
+            stage.compute_inline()
+    return schedule
+
+
+def _holding(function: tvm.tir.PrimFunc, constants: list[tvm.nd.NDArray]) -> tvm.tir.PrimFunc:
+    """The function with these values in place of its last parameters."""
+    params = list(function.params)
+    kept, body = params[: len(params) - len(constants)], function.body
+    for param, data in zip(params[len(kept) :], constants, strict=True):
+        buffer = function.buffer_map[param]
+        body = tvm.tir.AllocateConst(buffer.data, buffer.dtype, buffer.shape, data, body)
+    buffers = {param: function.buffer_map[param] for param in kept}
+    return tvm.tir.PrimFunc(kept, body, function.ret_type, buffers, function.attrs)
