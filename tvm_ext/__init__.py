@@ -1,6 +1,18 @@
 """Layouts, kernels, partitioning and memory planning for TVM Relay."""
 
-from tvm_ext.base.errors import Error
-from tvm_ext.equivalence import assert_equivalent
+from typing import NoReturn
 
-__all__ = ["Error", "assert_equivalent"]
+from tvm_ext.base.errors import Error
+from tvm_ext.base.installation import problem_with_tvm as _problem_with_tvm
+
+__all__ = ["Error", "assert_equivalent", "build", "load", "optimize", "transform"]
+
+if (_problem := _problem_with_tvm()) is None:
+    from tvm_ext import transform
+    from tvm_ext.equivalence import assert_equivalent
+    from tvm_ext.frontend import load
+    from tvm_ext.pipeline import build, optimize
+else:
+    # The import itself succeeds, so that callers can catch `Error` and the command can print it.
+    def __getattr__(name: str) -> NoReturn:
+        raise Error(_problem) if name in __all__ else AttributeError(name)

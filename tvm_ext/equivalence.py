@@ -9,11 +9,15 @@ from tvm import relay
 from tvm.contrib import graph_executor
 
 from tvm_ext.base import stock
+from tvm_ext.base.depth import require_compilable_depth
 from tvm_ext.base.errors import Error, explained
 from tvm_ext.base.graph import Kind, Node
 from tvm_ext.base.passes import rewrite_functions, typed
+from tvm_ext.base.quantization import Arithmetic, arithmetic_of
 from tvm_ext.base.static import obstacle_to_graph_executor
 from tvm_ext.base.values import Arrays, as_module, bind, random_inputs
+from tvm_ext.partition import inline_regions
+from tvm_ext.quantized import LowerQuantized
 
 
 class Mismatch(Error, AssertionError):
@@ -52,8 +56,12 @@ def evaluate(mod: tvm.IRModule, inputs: Arrays) -> list[np.ndarray]:
     )
     failure = explained("TVM cannot run the module", "Check its types and operators.")
     with failure, stock.quiet_and_offline(), context:
-        mod = relay.qnn.transform.CanonicalizeOps()(relay.transform.InferType()(mod))
-        mod = typed(mod)
+        require_compilable_depth(mod)
+        mod = inline_regions(typed(mod))
+        # Unmarked qnn operators mean what TVM says, so TVM lowers them.
+        if arithmetic_of(mod["main"]) is not Arithmetic.TVM:
+            mod = LowerQuantized()(mod)
+        mod = typed(relay.qnn.transform.CanonicalizeOps()(mod))
         if obstacle_to_graph_executor(mod):
             return _run_on_vm(mod, inputs)
         executor = graph_executor.GraphModule(relay.build(mod, "llvm")["default"](tvm.cpu()))

@@ -74,7 +74,12 @@ class Node:
         attrs = self.expr.attrs if self.kind is Kind.CALL else None
         if attrs is None:
             return {}
-        return {str(key): plain(attrs[key]) for key in attrs.keys()}  # noqa: SIM118
+        if isinstance(attrs, tvm.ir.DictAttrs):
+            return {str(key): plain(value) for key, value in attrs.items()}
+        if self.op not in _ATTRIBUTE_NAMES or self.op is None:
+            fields = tvm.ir._ffi_api.AttrsListFieldInfo(attrs)
+            _ATTRIBUTE_NAMES[self.op] = [str(info.name) for info in fields]
+        return {key: plain(attrs.__getattr__(key)) for key in _ATTRIBUTE_NAMES[self.op]}
 
     @cached_property
     def index(self) -> int:
@@ -186,6 +191,7 @@ def constant(value: Any, dtype: str | None = None) -> relay.Constant:
 _VIEWABLE = {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)} | {
     f"float{bits}" for bits in (16, 32, 64)
 }
+_ATTRIBUTE_NAMES: dict[str | None, list[str]] = {}  # by operator
 _KINDS = {
     relay.Var: Kind.VAR,
     relay.Constant: Kind.CONSTANT,

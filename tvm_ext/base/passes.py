@@ -5,6 +5,7 @@ from collections.abc import Callable
 import tvm
 from tvm import relay
 
+from tvm_ext.base.depth import require_rewritable_depth
 from tvm_ext.base.graph import Graph, is_sealed, same, with_body
 
 PREFIX = "tvm_ext.transform."
@@ -17,6 +18,8 @@ def module_pass(
     """The pass `tvm_ext.transform.<name>`. `run` gets a typed module and must not change it."""
 
     def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        if not _is_typed(mod):
+            require_rewritable_depth(mod)
         return typed(run(typed(mod)))
 
     return tvm.transform.module_pass(transform, opt_level=opt_level, name=PREFIX + name)
@@ -67,7 +70,11 @@ def with_functions(
 
 def typed(mod: tvm.IRModule) -> tvm.IRModule:
     """The module with its types inferred; itself if no function is new since the last time."""
+    return mod if _is_typed(mod) else relay.transform.InferType()(mod)
+
+
+def _is_typed(mod: tvm.IRModule) -> bool:
     functions = [f for f in mod.functions.values() if isinstance(f, relay.Function)]
-    if all(f._checked_type_ is not None and f.body._checked_type_ is not None for f in functions):
-        return mod
-    return relay.transform.InferType()(mod)
+    return all(
+        f._checked_type_ is not None and f.body._checked_type_ is not None for f in functions
+    )

@@ -1,0 +1,280 @@
+"""Writing lowered TIR as ordinary Python: `for i in code.loop(n): code.store(...)`.
+
+Each of the generators below runs the caller's loop body once for each piece of code that it
+emits, and yields the symbolic index.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import tvm
+from tvm import tir
+
+from tvm_ext.base.graph import TensorType
+from tvm_ext.kernels.cpu import LINE_BYTES
+
+Index = int | tir.PrimExpr
+Value = tir.PrimExpr
+INDEX = "int64"
+
+
+def vector_type(dtype: str, lanes: int) -> str:
+    return dtype if lanes == 1 else f"{dtype}x{lanes}"
+
+
+def element_type(value: Value) -> str:
+    return str(value.dtype).partition("x")[0]
+
+
+def lanes_of(value: Value) -> int:
+    return int(str(value.dtype).partition("x")[2] or 1)
+
+
+def as_expr(index: Index) -> Value:
+    return tir.IntImm(INDEX, index) if isinstance(index, int) else index
+
+
+def splat(value: Value, lanes: int) -> Value:
+    return value if lanes_of(value) == lanes else tir.Broadcast(value, lanes)
+
+
+def literal(number: float, dtype: str, lanes: int) -> Value:
+    return splat(tir.const(number, dtype), lanes)
+
+
+def convert(value: Value, dtype: str) -> Value:
+    if element_type(value) == dtype:
+        return value
+    return tir.Cast(vector_type(dtype, lanes_of(value)), value)
+
+
+def reinterpret(value: Value, dtype: str) -> Value:
+    return tir.Call(dtype, "tir.reinterpret", [value])
+
+
+def pick(vectors: Sequence[Value], lanes: Sequence[int]) -> Value:
+    """These lanes of the vectors laid end to end."""
+    return tir.Shuffle(list(vectors), [tir.IntImm("int32", int(lane)) for lane in lanes])
+
+
+def resized(value: Value, lanes: int, fill: float = 0) -> Value:
+    """The first lanes of a vector, or the vector with more lanes that hold `fill`."""
+    have = lanes_of(value)
+    if have >= lanes:
+        return value if have == lanes else pick([value], range(lanes))
+    filler = literal(fill, element_type(value), lanes)
+    return pick([value, filler], [min(lane, have) for lane in range(lanes)])
+
+
+def intrinsic(name: str, dtype: str, *arguments: Value) -> Value:
+    return tir.call_llvm_pure_intrin(dtype, name, tir.const(len(arguments), "uint32"), *arguments)
+
+
+def least(a: Index, b: Index) -> Index:
+    both = isinstance(a, int) and isinstance(b, int)
+    return min(a, b) if both else tir.Min(as_expr(a), as_expr(b))
+
+
+def greatest(a: Index, b: Index) -> Index:
+    both = isinstance(a, int) and isinstance(b, int)
+    return max(a, b) if both else tir.Max(as_expr(a), as_expr(b))
+
+
+def quotient(index: Index, by: int) -> Index:
+    """Division of an index that is not negative."""
+    return index // by if isinstance(index, int) else tir.truncdiv(index, by)
+
+
+def digits_of(index: Index, extents: Sequence[int]) -> list[Index]:
+    """The coordinates of a flat index, outermost first."""
+    digits: list[Index] = []
+    for extent in reversed(extents[1:]):
+        digits.append(index % extent if isinstance(index, int) else tir.truncmod(index, extent))
+        index = quotient(index, extent)
+    return [index, *reversed(digits)] if extents else []
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class Array:
+    """Flat memory."""
+
+    buffer: tir.Buffer
+    dtype: str
+
+    def load(self, index: Index, lanes: int = 1, stride: int = 1) -> Value:
+        if stride == 0:
+            return splat(self.load(index), lanes)
+        return tir.BufferLoad(self.buffer, [ramp(index, lanes, stride)])
+
+
+def ramp(index: Index, lanes: int, stride: int = 1) -> Value:
+    return as_expr(index) if lanes == 1 else tir.Ramp(as_expr(index), as_expr(stride), lanes)
+
+
+def _flat(data: tir.Var, dtype: str, elements: int) -> Array:
+    return Array(tir.decl_buffer([as_expr(elements)], dtype, data.name, data=data), dtype)
+
+
+def _pointer(name: str, dtype: str) -> tir.Var:
+    return tir.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"))
+
+
+@dataclass
+class _Frame:
+    """The stack of one thread."""
+
+    arrays: list[tuple[Array, str, int]] = field(default_factory=list)
+    pools: dict[str, tuple[Array, int]] = field(default_factory=dict)
+
+
+class Code:
+    def __init__(self, parameters: Sequence[TensorType]) -> None:
+        self._buffers = [
+            tir.decl_buffer(t.shape, t.dtype, f"p{i}", data=_pointer(f"p{i}", t.dtype))
+            for i, t in enumerate(parameters)
+        ]
+        pairs = zip(self._buffers, parameters, strict=True)
+        self.parameters = [_flat(buffer.data, t.dtype, t.elements) for buffer, t in pairs]
+
+        self._block: list[tir.Stmt] = []
+        self._frame = _Frame()
+
+    def function(self, name: str) -> tir.PrimFunc:
+        body = self._close(self._frame, _sequence(self._block))
+        for array in self.parameters:
+            body = tir.DeclBuffer(array.buffer, body)
+        handles = [tir.Var(f"{buffer.name}_handle", "handle") for buffer in self._buffers]
+        buffers = dict(zip(handles, self._buffers, strict=True))
+        function = tir.PrimFunc(handles, body, buffer_map=buffers)
+        return function.with_attr({"global_symbol": name, "tir.noalias": True})
+
+    def store(self, array: Array, index: Index, value: Index) -> None:
+        value = as_expr(value)
+        lanes = 1 if array.dtype == str(value.dtype) else lanes_of(value)
+        self._block.append(tir.BufferStore(array.buffer, value, [ramp(index, lanes)]))
+
+    def prefetch(self, array: Array, index: Index, *, level: int = 2) -> None:
+        """Start to bring a line into the given cache level. Any address is allowed."""
+        address = tir.call_intrin("handle", "tir.address_of", array.load(index))
+        self._block.append(
+            tir.Evaluate(tir.Call("int32", "tir.prefetch", [address, 0, 4 - level, 1]))
+        )
+
+    def scratch(self, dtype: str, elements: int) -> Array:
+        """Memory on this thread's stack, aligned to a cache line."""
+        lines = ceil_div(elements * np.dtype(dtype).itemsize, LINE_BYTES)
+
+        # TVM aligns the stack to 16 bytes at most, but LLVM aligns a vector to its size.
+        line = vector_type(dtype, LINE_BYTES // np.dtype(dtype).itemsize)
+        array = _flat(_pointer("scratch", line), dtype, elements)
+        self._frame.arrays.append((array, line, lines))
+        return array
+
+    def registers(self, dtype: str, count: int = 1) -> Array:
+        """Variables. They stay in registers if every index is constant after unrolling."""
+        array = _flat(_pointer("registers", dtype), dtype, count)
+        self._frame.arrays.append((array, dtype, count))
+        return array
+
+    def variable(self, initial: Index) -> Array:
+        array = self.registers(str(as_expr(initial).dtype))
+        self.store(array, 0, initial)
+        return array
+
+    def hold(self, value: Index) -> Index:
+        """Compute a value once, here.
+
+        A `Let` would do, but TVM's analyzer expands chains of them to exponential size.
+        """
+        if isinstance(value, int | tir.Var | tir.IntImm):
+            return value
+        dtype = str(value.dtype)
+        pool, used = self._frame.pools.get(dtype) or (_flat(_pointer("held", dtype), dtype, 1), 0)
+        self._frame.pools[dtype] = pool, used + 1
+        self.store(pool, used, value)
+        return pool.load(used)
+
+    def loop(self, stop: Index, start: Index = 0, *, unroll: bool = False) -> Iterator[Index]:
+        yield from self._for(start, stop, tir.ForKind.UNROLLED if unroll else tir.ForKind.SERIAL)
+
+    def pieces(self, total: int, size: int) -> Iterator[tuple[Index, int]]:
+        """(start, length) of each piece: a loop over the whole ones, then what remains."""
+        for number in self.loop(total // size):
+            yield number * size, size
+        if total % size:
+            yield total - total % size, total % size
+
+    def piece(self, number: Index, total: int, size: int) -> Iterator[tuple[Index, int]]:
+        """(start, length) of the piece with this number, in one branch for each length."""
+        whole = total // size
+        if total % size == 0 or whole == 0:
+            yield number * size, min(size, total)
+            return
+        with self.when(as_expr(number) < whole):
+            yield number * size, size
+        with self.when(as_expr(number) >= whole):
+            yield whole * size, total % size
+
+    @contextlib.contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        outer, self._block = self._block, []
+        yield
+        outer.append(tir.IfThenElse(condition, _sequence(self._block), None))
+        self._block = outer
+
+    @contextlib.contextmanager
+    def threads(self, enabled: bool) -> Iterator["Tasks"]:
+        """Code that every thread runs, on a stack of its own, around one loop over tasks."""
+        if not enabled:
+            yield Tasks(self, tir.ForKind.SERIAL)
+            return
+        outer, frame = self._block, self._frame
+        self._block, self._frame = [], _Frame()
+        yield Tasks(self, tir.ForKind.PARALLEL)
+        body = self._close(self._frame, _sequence(self._block))
+        outer.append(tir.AttrStmt(0, "pragma_parallel_launch_point", 1, body))
+        self._block, self._frame = outer, frame
+
+    def _for(self, start: Index, stop: Index, kind: tir.ForKind) -> Iterator[Index]:
+        count = stop - start
+        if isinstance(count, int) and count <= 1 and kind != tir.ForKind.PARALLEL:
+            yield from [start] * count
+            return
+        counter = tir.Var("i", INDEX)
+        outer, self._block = self._block, []
+        yield counter + start
+        outer.append(tir.For(counter, as_expr(0), as_expr(count), kind, _sequence(self._block)))
+        self._block = outer
+
+    @staticmethod
+    def _close(frame: _Frame, body: tir.Stmt) -> tir.Stmt:
+        pools = [(pool, pool.dtype, used) for pool, used in frame.pools.values()]
+        for array, dtype, count in frame.arrays + pools:
+            body = tir.DeclBuffer(array.buffer, body)
+            on_stack = {"disable_lower_builtin": True}
+            body = tir.Allocate(array.buffer.data, dtype, [count], tir.const(True), body, on_stack)
+        return body
+
+
+@dataclass(frozen=True)
+class Tasks:
+    code: Code
+    kind: tir.ForKind
+
+    def over(self, *extents: int) -> Iterator[list[Index]]:
+        """The coordinates of each task. A thread takes one unbroken run of them, in order."""
+        for task in self.code._for(0, int(np.prod(extents)), self.kind):
+            digits = zip(digits_of(task, extents), extents, strict=True)
+            yield [0 if extent == 1 else self.code.hold(digit) for digit, extent in digits]
+
+
+def _sequence(statements: list[tir.Stmt]) -> tir.Stmt:
+    if len(statements) > 1:
+        return tir.SeqStmt(statements)
+    return statements[0] if statements else tir.Evaluate(0)

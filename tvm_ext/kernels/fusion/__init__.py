@@ -1,0 +1,1 @@
+"""Finding the groups of Relay operators that each become one kernel."""

@@ -1,0 +1,119 @@
+"""Which light operators join which heavy one."""
+
+import heapq
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tvm_ext.base.graph import Graph, Kind, Node
+from tvm_ext.kernels.fusion.anchors import Anchor, Weights, read_anchor
+from tvm_ext.kernels.fusion.formulas import MOST_MEMBERS, Operands
+from tvm_ext.kernels.fusion.moves import RESHAPES, read_moves
+from tvm_ext.kernels.fusion.operators import is_elementwise, read_reduction
+from tvm_ext.kernels.loops.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Fused:
+    """One kernel, and what it takes from the graph."""
+
+    kernel: Kernel
+    operands: Operands
+    weights: tuple[tuple[Node, Weights], ...] = ()  # each with the constant that it comes from
+
+
+Proposal = Callable[[], Fused]  # may raise Declined
+
+
+@dataclass(eq=False)
+class Group:
+    anchor: Anchor
+    epilogue: list[Node] = field(default_factory=list)
+
+    @property
+    def node(self) -> Node:
+        return self.anchor.node
+
+    @property
+    def exit(self) -> Node:
+        """The only member with users outside."""
+        return self.epilogue[-1] if self.epilogue else self.node
+
+
+class Groups:
+    def __init__(self, graph: Graph, lanes: int) -> None:
+        self.nodes = graph.nodes
+        self.order = {node: number for number, node in enumerate(graph.nodes)}
+        anchors = [anchor for node in graph.calls() if (anchor := read_anchor(node, lanes))]
+        # An integer convolution must see its 8-bit input, so no epilogue may widen it.
+        self.claimed = {member for anchor in anchors for member in widening(anchor.node)}
+        self.by_exit: dict[Node, Group] = {}
+        # Latest first: a residual add joins the later branch, whose result is then never stored.
+        for anchor in reversed(anchors):
+            group = Group(anchor, self._epilogue(anchor.node))
+            self.claimed.update(group.epilogue)
+            self.by_exit[group.exit] = group
+
+    def _epilogue(self, anchor: Node) -> list[Node]:
+        """The longest run of elementwise users of which only the last is used elsewhere."""
+        members: list[Node] = []
+        best = 0
+        waiting = sorted({self.order[user] for user in anchor.users})
+        seen, open_uses = {anchor}, len(anchor.users)
+        while waiting and len(members) < MOST_MEMBERS:
+            node = self.nodes[heapq.heappop(waiting)]
+            if node in seen:
+                continue
+            light = is_elementwise(node) or (node.op in RESHAPES and node.inputs[0] in seen)
+            if not light or node in self.claimed or node.tensor.elements != anchor.tensor.elements:
+                break
+            seen.add(node)
+            members.append(node)
+            open_uses -= sum(source in seen for source in node.inputs)
+            if open_uses == 0 and node.tensor.dtype != "bool":
+                best = len(members)
+            open_uses += len(node.users)
+            for user in node.users:
+                heapq.heappush(waiting, self.order[user])
+        return members[:best]
+
+    def feeders(self, root: Node, joins: Callable[[Node], bool] = is_elementwise) -> list[Node]:
+        """The free light nodes that only `root` needs, directly or through each other."""
+        members, inside = [], {root}
+        waiting = sorted(-self.order[source] for source in root.inputs)
+        while waiting and len(members) < MOST_MEMBERS:
+            node = self.nodes[-heapq.heappop(waiting)]
+            if node in inside or node in self.claimed or not inside.issuperset(node.users):
+                continue
+            if joins(node) or read_moves(node):
+                inside.add(node)
+                members.append(node)
+                for source in node.inputs:
+                    heapq.heappush(waiting, -self.order[source])
+        return members
+
+    def prologue(self, group: Group) -> list[Node]:
+        return widening(group.node) or self.feeders(group.node)
+
+    def producer(self, group: Group) -> Group | None:
+        """The group whose result only this one reads, at most widened on the way."""
+        chain = [group.node, *widening(group.node)]
+        chain.append(chain[-1].inputs[0])
+        if any(len(node.users) != 1 for node in chain[1:]):
+            return None
+        return self.by_exit.get(chain[-1])
+
+
+def widening(anchor: Node) -> list[Node]:
+    """The `subtract(cast(x), zero_point)` before an integer anchor, last first."""
+    chain, node = [], anchor.inputs[0]
+    if anchor.tensor.dtype == "float32":
+        return []
+    if node.op in ("subtract", "add") and node.inputs[1].kind is Kind.CONSTANT:
+        chain, node = [node], node.inputs[0]
+    widens = node.op == "cast" and node.inputs[0].tensor.dtype in ("int8", "uint8")
+    same_size = widens and node.tensor.elements == anchor.inputs[0].tensor.elements
+    return [*chain, node] if same_size and is_elementwise(node) else []
+
+
+def is_light(node: Node) -> bool:
+    return is_elementwise(node) or read_reduction(node) is not None

@@ -1,0 +1,280 @@
+"""Summing over input channels: the part that convolutions and matrix products share.
+
+Inputs are seen as (batch, chunk, row, column, inner channel), in any strides. Weights come as
+(output channel, input channel, row tap, column tap) and are packed into panels, one for each
+register tile's vectors, in the very order that they are read.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tir
+
+from tvm_ext.kernels.cpu import LINE_BYTES
+from tvm_ext.kernels.emit.code import (
+    Array,
+    Code,
+    Index,
+    Value,
+    as_expr,
+    ceil_div,
+    literal,
+    quotient,
+    resized,
+)
+from tvm_ext.kernels.emit.formula import Formula
+from tvm_ext.kernels.emit.view import Place, Shape, View
+from tvm_ext.kernels.loops.kernel import Arguments
+from tvm_ext.kernels.loops.product import FLOAT, Product
+from tvm_ext.kernels.loops.tile import Sums
+from tvm_ext.kernels.loops.window import Window
+
+_COLUMN, _INNER = 3, 4
+_MOST_PREFETCHES = 16  # between two chunks; more would wait for each other
+
+
+@dataclass(frozen=True)
+class Source:
+    array: Array
+    view: View
+    shape: Shape
+
+    @staticmethod
+    def scratch(code: Code, dtype: str, shape: Shape) -> "Source":
+        return Source(code.scratch(dtype, math.prod(shape)), View.whole(math.prod(shape)), shape)
+
+    def locate(self, *position: Index) -> Index:
+        return self.view.locate(self.shape, position)
+
+    def stride(self, axis: int) -> int:
+        return self.view.stride(self.shape, axis) or 0
+
+
+@dataclass(frozen=True)
+class Lookahead:
+    """Fetches the next panel of weights from memory, a little with each chunk of this one."""
+
+    weights: Array
+    cursor: Array
+    lines: int
+
+    def advance(self, code: Code) -> None:
+        line = LINE_BYTES // np.dtype(self.weights.dtype).itemsize
+        start = code.hold(self.cursor.load(0))
+        for number in code.loop(self.lines, unroll=True):
+            code.prefetch(self.weights, start + number * line)
+        code.store(self.cursor, 0, start + self.lines * line)
+
+
+@dataclass(frozen=True)
+class Contraction:
+    window: Window
+    lanes: int
+    chunks: int  # of the input, over all groups
+    inner: int
+    channels: int  # of one group's input that count; later ones have only zero weights
+    vectors: int  # of the output, over all groups
+    groups: int = 1
+    product: Product = FLOAT
+
+    @property
+    def padded_inner(self) -> int:
+        return ceil_div(self.inner, self.product.depth) * self.product.depth
+
+    @property
+    def depth(self) -> int:
+        """The channels that are summed at each tap, with the padding that the instruction needs."""
+        whole, rest = divmod(self.channels, self.inner)
+        return whole * self.padded_inner + ceil_div(rest, self.product.depth) * self.product.depth
+
+    @property
+    def steps(self) -> int:
+        return self.window.taps * self.depth // self.product.depth
+
+    @property
+    def cycles(self) -> float:
+        return self.window.pixels * self.vectors * (self.steps / 2 + 2)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.panel_start(self.vectors) * np.dtype(self.product.weight).itemsize
+
+    @property
+    def pixel_bytes(self) -> int:
+        return self.chunks * self.padded_inner * np.dtype(self.product.data).itemsize
+
+    @property
+    def arrays(self) -> int:
+        """How many arrays `pack` returns."""
+        return 2 if self.product.shift else 1
+
+    def panel_start(self, vector: Index) -> Index:
+        return vector * (self.window.taps * self.depth * self.lanes)
+
+    def input_shape(self, batch: int) -> Shape:
+        return (batch, self.chunks, self.window.rows.size, self.window.columns.size, self.inner)
+
+    def output_shape(self, batch: int) -> Shape:
+        rows, columns = self.window.rows, self.window.columns
+        return (batch, self.vectors, rows.outputs, columns.outputs, self.lanes)
+
+    def pack(self, weights: np.ndarray, vectors: int) -> list[np.ndarray]:
+        product, outputs, taps = self.product, self.vectors * self.lanes, self.window.taps
+        by_chunk = weights.reshape(len(weights), -1, self.inner, taps)
+        if (outputs, self.padded_inner) != (len(weights), self.inner):
+            extra = (outputs - len(weights), 0, self.padded_inner - self.inner, 0)
+            by_chunk = np.pad(by_chunk, [(0, amount) for amount in extra])
+        used = by_chunk.reshape(outputs, -1, taps)[:, : self.depth]
+        packed = np.empty(self.panel_start(self.vectors), product.weight)
+        for first in range(0, self.vectors, vectors):
+            panel = used[first * self.lanes : (first + vectors) * self.lanes]
+            steps = panel.reshape(len(panel), -1, product.depth, taps).transpose(3, 1, 0, 2)
+            packed[self.panel_start(first) :][: panel.size].reshape(steps.shape)[...] = steps
+        if not product.shift:
+            return [packed]
+        return [packed, (-product.shift * used.sum((1, 2), dtype="int64")).astype("int32")]
+
+    def reads_in_place(self, data: Formula, batch: int) -> bool:
+        """Whether the loops can read the input where it is, rather than from a staged copy."""
+        if data.plain_load is None or self.product != FLOAT:
+            return False
+        view, shape = data.plain_load[1], self.input_shape(batch)
+        return None not in (view.stride(shape, _COLUMN), view.stride(shape, _INNER))
+
+    def in_place(self, arguments: Arguments, data: Formula, batch: int) -> Source:
+        operand, view = data.loads[0]
+        return Source(arguments.operands[operand], view, self.input_shape(batch))
+
+    def staging(self, code: Code, rows: int, columns: int) -> Source:
+        shape = (1, self.chunks, rows, columns, self.padded_inner)
+        return Source.scratch(code, self.product.data, shape)
+
+    def stage_pixels(
+        self, arguments: Arguments, data: Formula, batch: int, start: Sequence[Index],
+        count: int, copy: Array, offset: Index,
+    ) -> None:  # fmt: skip
+        """Evaluate `count` pixels of the input from (image, chunk, row, column) on."""
+        code, shape = arguments.code, self.input_shape(batch)
+        for pixel in code.loop(count):
+            for channel, lanes in code.pieces(self.inner, self.lanes):
+                place = Place(shape, (*start[:3], start[3] + pixel, channel), lanes)
+                value = self.product.encode(arguments.value(data, place))
+                value = resized(value, ceil_div(lanes, self.product.depth) * self.product.depth)
+                code.store(copy, offset + pixel * self.padded_inner + channel, value)
+
+    def stage_rows(
+        self,
+        arguments: Arguments,
+        data: Formula,
+        batch: int,
+        image: Index,
+        first: Index,
+        copy: Source,
+    ) -> None:
+        """Fill `copy` with the padded input under the output rows from `first` on."""
+        code, rows, columns = arguments.code, self.window.rows, self.window.columns
+        _, _, height, width, inner = copy.shape
+        left = min(columns.before, width)
+        count = min(columns.size, width - left)
+
+        def pad(offset: Index, pixels: int) -> None:
+            for start, lanes in code.pieces(pixels * inner, self.lanes):
+                zero = literal(self.product.shift, self.product.data, lanes)
+                code.store(copy.array, offset + start, zero)
+
+        for chunk in code.loop(self.chunks):
+            for row in code.loop(height):
+                y = as_expr(code.hold(rows.source(first) + row))
+                offset = code.hold(copy.locate(0, chunk, row, 0, 0))
+                exists = tir.all(y >= 0, y < rows.size)
+                with code.when(exists):
+                    pad(offset, left)
+                    start, inside = (image, chunk, y, 0), offset + left * inner
+                    self.stage_pixels(arguments, data, batch, start, count, copy.array, inside)
+                    pad(inside + count * inner, width - left - count)
+                with code.when(tir.Not(exists)):
+                    pad(offset, width)
+
+    def lookahead(
+        self,
+        code: Code,
+        weights: Array,
+        end: Index,
+        vectors: int,
+        tiles: int,
+        *,
+        always: bool = False,
+    ) -> Lookahead | None:
+        """Spread the panel that starts at element `end` over this many tiles."""
+        lines = self.weight_bytes * vectors // self.vectors // LINE_BYTES
+        chunks = tiles * self.window.taps * (self.channels // self.inner)
+        if (
+            (vectors == self.vectors and not always)
+            or not chunks
+            or lines > _MOST_PREFETCHES * chunks
+        ):
+            return None
+        return Lookahead(weights, code.variable(end), ceil_div(lines, chunks))
+
+    def start(
+        self, code: Code, packed: Sequence[Array], first: Index, pixels: int, vectors: int
+    ) -> Sums:
+        sums = Sums(code, self.product.total, self.lanes, pixels, vectors)
+        if not self.product.shift:
+            return sums.start()
+        return sums.start(lambda v: packed[1].load((first + v) * self.lanes, self.lanes))
+
+    def add_channels(
+        self, sums: Sums, source: Source, start: Sequence[Index], weights: Array, offset: Index,
+        *, pixels: range | None = None, lookahead: Lookahead | None = None,
+    ) -> None:  # fmt: skip
+        """Add one tap, whose first input is at (image, chunk, row, column)."""
+        code, depth = sums.code, self.product.depth
+        pixel_stride = source.stride(_COLUMN) * self.window.columns.stride
+        inner_stride, vector = source.stride(_INNER), self.lanes * depth
+        image, first_chunk, row, column = start
+        for channel, count in code.pieces(self.depth, self.padded_inner):
+            chunk = first_chunk + quotient(channel, self.padded_inner)
+            inputs = code.hold(source.locate(image, chunk, row, column, 0))
+            panel = code.hold(offset + channel * (sums.vectors * self.lanes))
+            if lookahead and count == self.padded_inner:
+                lookahead.advance(code)
+            for step in code.loop(count // depth):
+                x = code.hold(inputs + step * (depth * inner_stride))
+                w = code.hold(panel + step * (sums.vectors * vector))
+                sums.add(
+                    self.product,
+                    lambda p, x=x: source.array.load(x + p * pixel_stride, depth),  # type: ignore[misc]
+                    lambda v, w=w: weights.load(w + v * vector, vector),  # type: ignore[misc]
+                    pixels,
+                )
+
+    def row(
+        self, code: Code, source: Source, window: Window, packed: Sequence[Array],
+        start: tuple[Index, Index, Index], tile: tuple[int, int], cost: int,
+        lookahead: Lookahead | None = None,
+    ) -> Iterator[tuple[Index, Index, Value]]:  # fmt: skip
+        """(vector, column, sum) along the output row at (image, first vector, row).
+
+        `window` is this contraction's, or the one for its staged input.
+        """
+        (image, first, y), (width, vectors) = start, tile
+        group = quotient(first, self.vectors // self.groups) if self.groups > 1 else 0
+        chunk = group * (self.chunks // self.groups)
+        tap_size = self.depth * vectors * self.lanes
+        for x, pixels, taps in window.columns.tiles(code, width):
+            sums = self.start(code, packed, first, pixels, vectors)
+            for i in window.rows.live_taps(code, y):
+                for live, run in itertools.groupby(range(len(taps)), taps.__getitem__):
+                    alike = list(run)
+                    for j in code.loop(alike[-1] + 1, alike[0]) if live else ():
+                        at = (image, chunk, window.rows.source(y, i), window.columns.source(x, j))
+                        offset = self.panel_start(first) + (i * len(taps) + j) * tap_size
+                        self.add_channels(
+                            sums, source, at, packed[0], offset, pixels=live, lookahead=lookahead
+                        )
+            for pixel, vector, total in sums.drain(cost):
+                yield first + vector, x + pixel, total

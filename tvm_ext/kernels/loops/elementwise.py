@@ -1,0 +1,164 @@
+"""Elementwise formulas over any views, with reductions inside: softmax, norms, means, sums."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tvm_ext.kernels.emit.code import (
+    Code,
+    Index,
+    Value,
+    ceil_div,
+    lanes_of,
+    literal,
+    pick,
+    resized,
+    vector_type,
+)
+from tvm_ext.kernels.emit.formula import REDUCE, SIMPLE, Formula
+from tvm_ext.kernels.emit.view import Place, Shape, View, common_shape
+from tvm_ext.kernels.loops.kernel import ENOUGH_TASKS, Arguments, Kernel, Schedule
+
+_CHAINS = 4  # independent partial results, which hide the latency of combining
+_SPAN = 1024  # elements of a long innermost axis in one task
+
+
+@dataclass(frozen=True)
+class Elementwise(Kernel):
+    elements: int
+    formula: Formula
+    kept: View | None = None  # the reductions' results, broadcast over all the elements
+    collapses: bool = False  # whether the result has the reductions' shape
+
+    @property
+    def kind(self) -> str:
+        return "elementwise" if self.kept is None else "reduce"
+
+    @property
+    def cycles(self) -> float:
+        return self.elements / self.cpu.lanes * (2 + self.formula.cost / 2)
+
+    @cached_property
+    def _shape(self) -> Shape:
+        views = [view for _, view in self.formula.loads]
+        return common_shape([self.kept, *views] if self.kept else views, self.elements)
+
+    @cached_property
+    def _reduced(self) -> list[int]:
+        axes = range(len(self._shape))
+        return [a for a in axes if self.kept and self.kept.stride(self._shape, a) == 0]
+
+    def overwritable(self, schedule: Schedule) -> Formula | None:
+        return None if self.collapses else self.formula
+
+    def emit(self, arguments: Arguments, schedule: Schedule) -> None:
+        code, shape, last = arguments.code, self._shape, len(self._shape) - 1
+        outer = [axis for axis in range(last) if axis not in self._reduced]
+        cut = 0
+        while cut < len(outer) and math.prod(shape[axis] for axis in outer[:cut]) < ENOUGH_TASKS:
+            cut += 1
+        vertical = last not in self._reduced
+        span = (
+            shape[last]
+            if outer[cut:] or not vertical
+            else self.cpu.lanes
+            if self._reduced
+            else _SPAN
+        )
+        extents = [*(shape[axis] for axis in outer[:cut]), ceil_div(shape[last], span)]
+        with code.threads(self.is_parallel and math.prod(extents) > 1) as tasks:
+            for *task, number in tasks.over(*extents):
+                for rest in _nest(code, [shape[axis] for axis in outer[cut:]]):
+                    at = dict(zip(outer, [*task, *rest], strict=True))
+                    if not vertical:
+                        self._group(arguments, at, 1)
+                        continue
+                    for start, count in code.piece(number, shape[last], span):
+                        for offset, lanes in code.pieces(count, self.cpu.lanes):
+                            self._group(arguments, {**at, last: start + offset}, lanes)
+
+    def _group(self, arguments: Arguments, at: dict[int, Index], lanes: int) -> None:
+        """All the elements that share their reductions; `lanes` such groups side by side."""
+        code, formula = arguments.code, self.formula
+        reduced: dict[int, Value] = {}
+        for number, step in enumerate(formula.steps):
+            if step.op == REDUCE:
+                reduced[number] = self._reduce(arguments, number, reduced, at, lanes)
+        if self.collapses and self.kept:
+            place = Place(self._shape, tuple(at.get(a, 0) for a in range(len(self._shape))), lanes)
+            value = formula.evaluate(code, arguments.operands, place, reduced=reduced)
+            code.store(arguments.result, self.kept.locate(place.shape, place.position), value)
+            return
+        for _, place in self._sweep(code, at, lanes, chains=1):
+            value = formula.evaluate(code, arguments.operands, place, reduced=reduced)
+            code.store(arguments.result, place.flat, value)
+
+    def _sweep(
+        self, code: Code, at: dict[int, Index], lanes: int, chains: int
+    ) -> Iterator[tuple[Index, Place]]:
+        """(chain, place) over the reduced axes."""
+        shape, axes = self._shape, range(len(self._shape))
+        if not self._reduced:
+            yield 0, Place(shape, tuple(at[axis] for axis in axes), lanes)
+            return
+        *outer, inner = self._reduced
+        unit = self.cpu.lanes if inner == len(shape) - 1 else 1
+        whole, rest = divmod(shape[inner], unit)
+        for indices in _nest(code, [shape[axis] for axis in outer]):
+            known = {**at, **dict(zip(outer, indices, strict=True))}
+
+            def place(index: Index, width: int, known: dict[int, Index] = known) -> Place:
+                return Place(shape, tuple(known.get(axis, index) for axis in axes), width)
+
+            for start, count in code.pieces(whole, chains):
+                for chain in code.loop(count, unroll=True):
+                    yield chain, place((start + chain) * unit, max(unit, lanes))
+            if rest:
+                yield 0, place(whole * unit, rest)
+
+    def _reduce(
+        self,
+        arguments: Arguments,
+        number: int,
+        reduced: dict[int, Value],
+        at: dict[int, Index],
+        lanes: int,
+    ) -> Value:
+        code, step = arguments.code, self.formula.steps[number]
+        horizontal = len(self._shape) - 1 in self._reduced
+        width, combine = self.cpu.lanes if horizontal else lanes, SIMPLE[step.detail]
+        neutral = _neutral(step.detail, step.dtype)
+        chains = code.registers(vector_type(step.dtype, width), _CHAINS)
+        for chain in range(_CHAINS):
+            code.store(chains, chain, literal(neutral, step.dtype, width))
+        for chain, place in self._sweep(code, at, lanes, _CHAINS):
+            value = self.formula.evaluate(
+                code, arguments.operands, place, reduced=reduced, result=step.arguments[0]
+            )
+            code.store(chains, chain, combine(chains.load(chain), resized(value, width, neutral)))
+        total = chains.load(0)
+        for chain in range(1, _CHAINS):
+            total = combine(total, chains.load(chain))
+        total = code.hold(total)
+        while horizontal and (count := lanes_of(total)) > 1:
+            halves = pick([total], range(count // 2)), pick([total], range(count // 2, count))
+            total = code.hold(combine(*halves))
+        return total
+
+
+def _neutral(operation: str, dtype: str) -> float:
+    """What TVM's own reductions start from."""
+    limits = np.finfo(dtype) if "float" in dtype else np.iinfo(dtype)
+    return np.array({"add": 0, "maximum": limits.min, "minimum": limits.max}[operation]).item()
+
+
+def _nest(code: Code, extents: Sequence[int]) -> Iterator[tuple[Index, ...]]:
+    if not extents:
+        yield ()
+        return
+    for index in code.loop(extents[0]):
+        for rest in _nest(code, extents[1:]):
+            yield (index, *rest)

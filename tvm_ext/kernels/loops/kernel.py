@@ -1,0 +1,100 @@
+"""What every kernel offers, and the schedule that says how it is cut into loops."""
+
+import abc
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvm_ext.kernels.cpu import Cpu
+from tvm_ext.kernels.emit.code import Array, Code, Value
+from tvm_ext.kernels.emit.formula import Formula
+from tvm_ext.kernels.emit.view import Place
+
+# Waking the thread pool costs about a microsecond, and moves data between the cores' caches.
+PARALLEL_CYCLES = 12_000
+# Where a kernel may choose, it makes at least this many tasks.
+ENOUGH_TASKS = 8
+
+
+@dataclass(frozen=True, order=True)
+class Schedule:
+    """The choices that change a kernel's speed and not its meaning. Unused ones are 0."""
+
+    pixels: int = 0  # positions in a register tile
+    vectors: int = 0  # vectors of output channels in a register tile
+    band: int = 0  # positions or rows whose input stays in cache while all weights pass
+    winograd: int = 0  # the side of a Winograd output tile
+    width: int = 0  # positions in a depthwise or pooling tile
+    pixels_after: int = 0  # the tile of a pointwise convolution fused behind a depthwise one
+    vectors_after: int = 0
+
+    @property
+    def packing(self) -> tuple[int, ...]:
+        """Schedules that agree on this pack their weights alike."""
+        return (self.vectors, self.winograd, self.vectors_after)
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """A kernel's memory while its code is written."""
+
+    code: Code
+    operands: Sequence[Array]
+    packed: Sequence[Array]
+    result: Array
+
+    def value(self, formula: Formula, place: Place, anchor: Value | None = None) -> Value:
+        return formula.evaluate(self.code, self.operands, place, anchor)
+
+    def finish(self, formula: Formula, place: Place, anchor: Value | None = None) -> None:
+        self.code.store(self.result, place.flat, self.value(formula, place, anchor))
+
+
+@dataclass(frozen=True)
+class Kernel(abc.ABC):
+    """Equal kernels compute the same function of their operands and weights."""
+
+    cpu: Cpu
+
+    @property
+    @abc.abstractmethod
+    def kind(self) -> str:
+        """A word for names and reports."""
+
+    @property
+    @abc.abstractmethod
+    def cycles(self) -> float:
+        """A rough cost, to tell large kernels from small."""
+
+    @abc.abstractmethod
+    def emit(self, arguments: Arguments, schedule: Schedule) -> None:
+        """Write the loops."""
+
+    def schedules(self) -> list[Schedule]:
+        """The schedules that fit the registers and the stack, the most promising first."""
+        return [Schedule()]
+
+    def pack(self, weights: Sequence[np.ndarray], schedule: Schedule) -> list[np.ndarray]:
+        """The weights in the order that the loops read them."""
+        return []
+
+    def overwritable(self, schedule: Schedule) -> Formula | None:
+        """The formula that is evaluated exactly once per result element, just before its store."""
+        return None
+
+    @property
+    def is_parallel(self) -> bool:
+        return self.cycles >= PARALLEL_CYCLES
+
+
+@functools.lru_cache(maxsize=256)
+def schedules_of(kernel: Kernel) -> tuple[Schedule, ...]:
+    """`kernel.schedules()`, once for all the layers that share the kernel."""
+    return tuple(dict.fromkeys(kernel.schedules()))
+
+
+def imbalance(tasks: int) -> float:
+    """The factor lost when two or four threads share this many equal tasks, softened."""
+    return 1 + 0.1 * (tasks % 2) / tasks + 0.02 * (-tasks % 4) / tasks

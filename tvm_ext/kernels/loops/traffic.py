@@ -1,0 +1,31 @@
+"""What moving data between caches costs a kernel that sweeps panels of weights over bands."""
+
+from tvm_ext.kernels.cpu import Cpu
+from tvm_ext.kernels.emit.code import ceil_div
+
+# What one core gets in a cycle.
+MEMORY_BYTES = 4.0  # from beyond its L2
+L2_BYTES = 40.0
+_SWEEP_CYCLES = 150  # to start one panel on one band: cold lines and mispredicted branches
+
+
+def band_sizes(total: int) -> list[int]:
+    """Sizes that cut `total` into about equal bands."""
+    counts = [*range(1, 9), 12, 14, 16, 24, 28, 32, 56, 64, *(2**n for n in range(7, 24))]
+    return sorted({ceil_div(total, count) for count in counts})
+
+
+def memory_cycles(
+    cpu: Cpu, band_bytes: int, bands: int, weight_bytes: int, panels: int, busy_cycles: float
+) -> float:
+    """The cycles that traffic adds to `busy_cycles` of arithmetic."""
+
+    def missing(resident_bytes: float) -> float:
+        return min(max(resident_bytes / cpu.l2_bytes - 0.5, 0) / 0.75, 1)
+
+    weight_reads = 1 + (bands - 1) * missing(weight_bytes + 2 * band_bytes)
+    band_reads = 1 + (panels - 1) * missing(band_bytes + 2 * weight_bytes / panels)
+    far = (weight_bytes * weight_reads + band_bytes * bands * band_reads) / MEMORY_BYTES
+    near = bands * (weight_bytes + panels * band_bytes) / L2_BYTES
+    # Prefetching hides most of the traffic, until it outlasts the arithmetic.
+    return 0.3 * far + max(0.7 * far - busy_cycles, 0) + 0.2 * near + _SWEEP_CYCLES * bands * panels

@@ -1,0 +1,113 @@
+"""The pass that replaces groups of operators by calls of our kernels."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import tvm
+from tvm import relay
+
+from tvm_ext.base.findings import layer_name
+from tvm_ext.base.graph import Graph, Node, TensorType, constant
+from tvm_ext.base.kernel_call import KernelCall
+from tvm_ext.base.passes import graph_pass
+from tvm_ext.kernels.cpu import Cpu
+from tvm_ext.kernels.emit.code import Code
+from tvm_ext.kernels.emit.view import View
+from tvm_ext.kernels.fusion.cover import cover
+from tvm_ext.kernels.fusion.formulas import stored_value
+from tvm_ext.kernels.fusion.groups import Fused
+from tvm_ext.kernels.loops.kernel import Arguments, Kernel, Schedule, schedules_of
+
+Chooser = Callable[[Kernel], Schedule | None]  # None leaves the choice to the cost model
+
+
+def SelectKernels(cpu: Cpu, choose: Chooser | None = None) -> tvm.transform.Pass:
+    """Fuse and schedule what our kernels cover. Sums are reordered, so floats are not bit-exact."""
+    return graph_pass("SelectKernels", lambda graph: _Selection(choose).rewrite(graph, cpu))
+
+
+def lower(
+    kernel: Kernel,
+    schedule: Schedule,
+    operands: Sequence[TensorType],
+    packed: Sequence[np.ndarray],
+    result: TensorType,
+) -> tvm.tir.PrimFunc:
+    """The kernel as a function of its operands, its packed weights and its result."""
+    types = [*operands, *(TensorType(array.shape, str(array.dtype)) for array in packed), result]
+    code = Code(types)
+    arrays = code.parameters
+    kernel.emit(
+        Arguments(code, arrays[: len(operands)], arrays[len(operands) : -1], arrays[-1]), schedule
+    )
+    digest = hashlib.sha256(repr((kernel, schedule, types)).encode()).hexdigest()
+    return code.function(f"{kernel.kind}_{digest[:10]}")
+
+
+def operand_types(fused: Fused) -> tuple[TensorType, ...]:
+    return tuple(
+        node.tensor if stored_value(node) is None else TensorType(node.tensor.shape, "int32")
+        for node in fused.operands.nodes
+    )
+
+
+class _Selection:
+    def __init__(self, choose: Chooser | None) -> None:
+        self.choose = choose
+        self.functions: dict[tuple, tvm.tir.PrimFunc] = {}
+        self.packings: dict[Node, tuple[int, ...]] = {}
+
+    def rewrite(self, graph: Graph, cpu: Cpu) -> relay.Expr:
+        new: dict[Node, relay.Expr] = {}
+        for node, fused in cover(graph, cpu).items():
+            if fused is None:
+                new[node] = node.with_inputs([new[source] for source in node.inputs])
+                continue
+            operands = [
+                new[source] if (narrow := stored_value(source)) is None else constant(narrow)
+                for source in fused.operands.nodes
+            ]
+            new[node] = self._call(node, fused, operands)
+        return new[graph.result]
+
+    def _schedule(self, fused: Fused) -> Schedule:
+        options = schedules_of(fused.kernel)
+        best = (self.choose(fused.kernel) if self.choose else None) or options[0]
+        if len(fused.weights) != 1:
+            return best
+        # Layers that share a weight pack it alike where they can, so that it is stored once.
+        packing = self.packings.setdefault(fused.weights[0][0], best.packing)
+        return next((option for option in (best, *options) if option.packing == packing), best)
+
+    def _call(self, node: Node, fused: Fused, operands: list[relay.Expr]) -> relay.Expr:
+        kernel, schedule, types = fused.kernel, self._schedule(fused), operand_types(fused)
+        packed = kernel.pack([weights() for _, weights in fused.weights], schedule)
+        key = (kernel, schedule, types, node.tensor)
+        if key not in self.functions:
+            self.functions[key] = lower(kernel, schedule, types, packed, node.tensor)
+        function = self.functions[key]
+        layers = tuple(dict.fromkeys(filter(None, map(layer_name, fused.operands.computed))))
+        overwritable = _overwritable(fused, schedule, node.tensor)
+        call = KernelCall(
+            str(function.attrs["global_symbol"]), function, node.tensor, overwritable, layers
+        )
+        return call.on([*operands, *map(constant, packed)], node.expr.span)
+
+
+def _overwritable(fused: Fused, schedule: Schedule, result: TensorType) -> tuple[int, ...]:
+    """The operands of which each element is read only for the result's element at its address."""
+    last = fused.kernel.overwritable(schedule)
+    if last is None:
+        return ()
+    others = list(fused.operands.formulas)
+    others.remove(last)
+    whole = View.whole(result.elements)
+    elsewhere = {number for formula in others for number, _ in formula.loads}
+    elsewhere |= {number for number, view in last.loads if view != whole}
+    return tuple(
+        number
+        for number, node in enumerate(fused.operands.nodes)
+        if number not in elsewhere
+        and (node.tensor.elements, node.tensor.dtype) == (result.elements, result.dtype)
+    )

@@ -1,0 +1,103 @@
+"""The order of the stages, and nothing else."""
+
+import os
+import re
+from collections.abc import Sequence
+
+import tvm
+from tvm.relay.backend import Executor, Runtime
+from tvm.relay.backend.executor_factory import ExecutorFactoryModule
+from tvm.target import Target
+
+from tvm_ext.base import stock
+from tvm_ext.base.depth import require_compilable_depth, require_rewritable_depth
+from tvm_ext.base.errors import Error, explained
+from tvm_ext.base.passes import PREFIX, typed
+from tvm_ext.base.static import obstacle_to_graph_executor
+from tvm_ext.base.target import resolve_target
+from tvm_ext.base.values import Arrays, as_module, bind
+from tvm_ext.kernels import Cpu, SelectKernels
+from tvm_ext.layout import PackLayouts
+from tvm_ext.memory import compile_library
+from tvm_ext.partition import Partition
+from tvm_ext.quantized import LowerQuantized
+from tvm_ext.simplify import FoldScales, PrepareInference, Simplify
+from tvm_ext.stock_build import build_with_stock
+
+Records = str | os.PathLike[str] | None
+
+
+def optimize(
+    mod: tvm.IRModule,
+    target: Target | str | None = None,
+    *,
+    params: Arrays | None = None,
+    backends: Sequence[str] = (),
+    records: Records = None,
+) -> tvm.IRModule:
+    """The module with its weights bound, simplified, partitioned and in packed layouts.
+
+    It holds only stock operators and external regions. Stock `relay.build` and the VM compile it
+    right under `disabled_pass=tvm_ext.transform.UNSAFE_STOCK_PASSES`.
+    """
+    return _optimize(mod, resolve_target(target), params, backends, "default")
+
+
+def build(
+    mod: tvm.IRModule,
+    target: Target | str | None = None,
+    *,
+    params: Arrays | None = None,
+    backends: Sequence[str] = (),
+    records: Records = None,
+    memory_limit_bytes: int | None = None,
+    executor: Executor | None = None,
+    runtime: Runtime | None = None,
+    mod_name: str = "default",
+) -> ExecutorFactoryModule:
+    """Compile a module, as `relay.build` does, under the surrounding `PassContext`."""
+    target = resolve_target(target)
+    executor = Executor("graph") if executor is None else executor
+    runtime = Runtime("cpp") if runtime is None else runtime
+    if not re.fullmatch(r"\w+", mod_name, re.ASCII):
+        raise Error(f'mod_name "{mod_name}" becomes part of C names. Use letters, digits and "_".')
+    mod = _optimize(mod, target, params, backends, mod_name)
+    require_compilable_depth(mod)
+    obstacle, cpu = obstacle_to_graph_executor(mod), Cpu.of(target)
+    if obstacle and executor.name == "graph":
+        raise Error(
+            f"the graph executor cannot run this module: {obstacle}. Fix its shapes, or compile "
+            "tvm_ext.optimize(mod) for the VM with relay.vm.compile, under "
+            "PassContext(disabled_pass=tvm_ext.transform.UNSAFE_STOCK_PASSES)."
+        )
+    options = {"executor": executor, "runtime": runtime, "mod_name": mod_name}
+    links_weights = "link-params" in executor and executor["link-params"]
+    with explained(f"cannot compile for {target}", "Check that TVM supports the operator there."):
+        if cpu is None or executor.name != "graph" or runtime.name != "cpp" or links_weights:
+            return build_with_stock(mod, target, memory_limit_bytes=memory_limit_bytes, **options)
+        mod = _run("Kernels", [SelectKernels(cpu)], mod)
+        return compile_library(mod, target, memory_limit_bytes=memory_limit_bytes, **options)
+
+
+def _optimize(
+    mod: tvm.IRModule, target: Target, params: Arrays | None, backends: Sequence[str], mod_name: str
+) -> tvm.IRModule:
+    mod = as_module(mod)
+    require_rewritable_depth(mod)
+    with explained("the module's types do not agree", "Check it with relay.transform.InferType."):
+        mod = typed(bind(mod, params))
+    stages = [PrepareInference(), Simplify(), FoldScales()]
+    if backends:
+        stages.append(
+            Partition([backends] if isinstance(backends, str) else backends, mod_name=mod_name)
+        )
+    stages += [LowerQuantized(), Simplify()]
+    if cpu := Cpu.of(target):
+        stages += [PackLayouts(cpu.lanes), Simplify()]
+    return _run("Optimize", stages, mod)
+
+
+def _run(name: str, stages: list[tvm.transform.Pass], mod: tvm.IRModule) -> tvm.IRModule:
+    """Only a `Sequential` obeys the context's `opt_level`, `disabled_pass` and `required_pass`."""
+    with stock.quiet_and_offline():
+        return tvm.transform.Sequential(stages, name=PREFIX + name)(mod)
