@@ -1,7 +1,7 @@
 """NumPy-like operations on tensors, which both importers use. Each checks its operands."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -125,26 +125,37 @@ def take(x: Tensor, indices: Tensor | np.ndarray, axis: int) -> Tensor:
     return emit(relay.take, x, indices, axis=axis)
 
 
-def resample(x: Tensor, sources: Mapping[int, np.ndarray]) -> Tensor:
-    """`take` along several axes; as an image resize where that repeats each pixel alike."""
-    moved = {a: s for a, s in sources.items() if not np.array_equal(s, arange(x.shape[a]))}
-    layout = {(1, 2): "NHWC", (2, 3): "NCHW"}.get(tuple(sorted(moved))) if x.rank == 4 else None
-    if layout and all(
-        np.array_equal(source, arange(x.shape[axis]).repeat(len(source) // x.shape[axis]))
-        for axis, source in moved.items()
-    ):
-        return emit(
-            relay.image.resize2d,
-            x,
-            [len(moved[axis]) for axis in sorted(moved)],
-            layout=layout,
-            method="nearest_neighbor",
-            coordinate_transformation_mode="asymmetric",
-            rounding_method="floor",
-        )
-    for axis, source in moved.items():
-        x = take(x, source, axis)
-    return x
+def wrapped(indices: Tensor, extent: Any) -> Tensor:
+    """Indices that may count from the end, as such from the start, and clamped to the axis."""
+    forward = where(indices < 0, indices + extent, indices)
+    return emit(
+        relay.maximum, emit(relay.minimum, forward, indices.like(extent - 1)), indices.like(0)
+    )
+
+
+def flat_indices(indices: Tensor, shape: Sequence[int]) -> Tensor:
+    """Coordinates along the last axis, as positions in a flattened tensor of this shape."""
+    if not shape:
+        return broadcast(indices.like(0), indices.shape[:-1])
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return emit(relay.sum, wrapped(indices, np.array(shape)) * strides, indices.rank - 1)
+
+
+def gather_nd(x: Tensor, indices: Tensor, batches: int = 0) -> Tensor:
+    indexed = batches + indices.shape[-1]
+    if not 0 <= batches <= indexed <= x.rank or indices.shape[:batches] != x.shape[:batches]:
+        raise Error(f"indices of shape {indices.shape} do not fit a tensor of shape {x.shape}")
+    positions = flat_indices(indices, x.shape[batches:indexed])
+    if batches:
+        starts = arange(math.prod(x.shape[:batches])) * math.prod(x.shape[batches:indexed])
+        positions += starts.reshape(x.shape[:batches] + (1,) * (positions.rank - batches))
+    return emit(relay.take, x.reshape(-1, *x.shape[indexed:]), positions, axis=0)
+
+
+def one_hot(indices: Tensor, depth: int, axis: int, on: Tensor, off: Tensor) -> Tensor:
+    spread = unsqueeze(indices, [axis])
+    hot = emit(relay.equal, spread, along(indices.like(arange(depth)), axis, spread))
+    return where(hot, on, off)
 
 
 def pad(x: Tensor, pads: Pads, value: Any = 0, mode: str = "constant") -> Tensor:
@@ -273,13 +284,3 @@ def progression(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     first, last, step = (operand.value.item() for operand in (start, limit, delta))
     count = math.ceil((last - first) / step) if start.is_float else -((first - last) // step)
     return Tensor.of(first + arange(max(count, 0)) * step, start.dtype)
-
-
-def resize_linear(x: Tensor, size: Sequence[int], layout: str, mode: str) -> Tensor:
-    if mode == "align_corners" and 1 in size:  # TVM would divide by zero
-        axes = layout.index("H"), layout.index("W")
-        x = sliced(x, {axis: slice(1) for axis, n in zip(axes, size, strict=True) if n == 1})
-        if x.shape[axes[0] : axes[1] + 1] == tuple(size):
-            return x
-        raise Error("aligned corners on an axis of one output are not supported")
-    return emit(relay.image.resize2d, x, size, layout=layout, coordinate_transformation_mode=mode)

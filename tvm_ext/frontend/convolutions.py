@@ -1,6 +1,5 @@
 """Convolutions in ONNX's axis order, with one to three spatial axes."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -12,23 +11,15 @@ from tvm_ext.frontend.tensor import Tensor, emit
 from tvm_ext.frontend.windows import Window
 
 
-def convolve(
-    x: Tensor,
-    weight: Tensor,
-    window: Window,
-    groups: int,
-    build: Callable[..., Tensor] | None = None,
-) -> Tensor:
-    """`build(x, weight, **attrs)` may stand in for Relay's own convolution."""
+def convolve(x: Tensor, weight: Tensor, window: Window, groups: int, out_dtype: str = "") -> Tensor:
     if groups < 1 or weight.shape[1] * groups != x.shape[1] or weight.shape[0] % groups:
         raise Error(f"weights {weight.shape} in {groups} groups do not fit the input {x.shape}")
     if x.rank == 3:
         x, weight = arrays.unsqueeze(x, [2]), arrays.unsqueeze(weight, [2])
-        return arrays.squeeze(convolve(x, weight, window.as_2d(), groups, build), [2])
+        return arrays.squeeze(convolve(x, weight, window.as_2d(), groups, out_dtype), [2])
     attrs = {**window.convolution_attrs, "groups": groups, "channels": weight.shape[0]}
-    if build:
-        return build(x, weight, **attrs)
-    return emit(relay.nn.conv2d if x.rank == 4 else relay.nn.conv3d, x, weight, **attrs)
+    build = relay.nn.conv2d if x.rank == 4 else relay.nn.conv3d
+    return emit(build, x, weight, **attrs, out_dtype=out_dtype)
 
 
 def convolve_transposed(x: Tensor, weight: Tensor, window: Window, groups: int = 1) -> Tensor:

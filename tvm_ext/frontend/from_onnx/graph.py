@@ -10,6 +10,7 @@ import onnx
 from tvm import relay
 
 from tvm_ext.base.errors import Error
+from tvm_ext.base.quantization import Arithmetic, with_arithmetic
 from tvm_ext.frontend import limits, shapes
 from tvm_ext.frontend.formats import refuse_operators
 from tvm_ext.frontend.from_onnx import functions, operators
@@ -40,12 +41,14 @@ def convert(
         for (name, input_type), shape in zip(declared.items(), resolved, strict=True)
     }
     outputs = []
-    results = _Importer(model, path).run_graph(graph, dict(inputs), opsets, 0)
+    importer = _Importer(model, path)
+    results = importer.run_graph(graph, dict(inputs), opsets, 0)
     for info, value in zip(graph.output, results, strict=True):
         if not isinstance(value, Tensor):
             raise Error(f'output "{info.name}" is no tensor, which is not supported')
         outputs.append(value)
-    return function(list(inputs.values()), outputs)
+    main = function(list(inputs.values()), outputs)
+    return with_arithmetic(main, Arithmetic.ONNX) if importer.is_quantized else main
 
 
 def _dims(tensor_type: onnx.TypeProto.Tensor) -> shapes.Declared:
@@ -64,6 +67,7 @@ class _Importer:
         self._path = path
         self._functions = functions.local_functions(model)
         self._layers = 0
+        self.is_quantized = False
         # float16 results with the float32 values that they were rounded from. Like ONNX Runtime's
         # CPU kernels, the next operator reads the latter.
         self._unrounded: dict[Tensor, Tensor] = {}
@@ -110,13 +114,16 @@ class _Importer:
             if operator.converter is not None:
                 attrs = {name: self._attribute(value) for name, value in attributes.items()}
                 node = Node(proto.op_type, operator.version, attrs, proto.output, run_subgraph)
+                self.is_quantized |= node.op.startswith(("Q", "Dequantize"))
                 results = self._apply(operator.converter, node, inputs)
                 return folded(proto, opsets, inputs, results)
+            assert operator.schema is not None
             body = functions.definition(operator.schema, proto, attributes, inputs)
         inner: Scope = dict.fromkeys(body.input) | dict(zip(body.input, inputs, strict=False))
         inner_opsets = {**opsets, **operators.opsets(body.opset_import)}
         self._run_nodes(functions.instantiate(body, proto), inner, inner_opsets, nesting + 1)
-        return [_look_up(inner, name) for name in body.output[: len(proto.output)] if name in inner]
+        pairs = zip(body.output, proto.output, strict=False)
+        return [_look_up(inner, name) if wanted else None for name, wanted in pairs]
 
     def _apply(self, converter: Converter, node: Node, inputs: list[Value]) -> Sequence[Value]:
         halves = [x for x in inputs if isinstance(x, Tensor) and x.dtype == "float16"]

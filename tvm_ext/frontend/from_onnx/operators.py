@@ -15,20 +15,23 @@ Opsets = Mapping[str, int]
 
 @dataclass(frozen=True)
 class Operator:
-    schema: onnx.defs.OpSchema
+    schema: onnx.defs.OpSchema | None  # None outside the standard, where version 1 alone is known
     converter: Converter | None  # None if the standard's defining function is to be inlined
 
     @property
     def version(self) -> int:
-        return self.schema.since_version
+        return self.schema.since_version if self.schema else 1
 
     @functools.cached_property
     def _defaults(self) -> dict[str, onnx.AttributeProto]:
-        return {name: known.default_value for name, known in self.schema.attributes.items()}
+        declared = self.schema.attributes if self.schema else {}
+        return {name: known.default_value for name, known in declared.items()}
 
     def attributes(self, node: onnx.NodeProto) -> dict[str, onnx.AttributeProto]:
         """The node's attributes and this version's defaults. One that it lacks is refused."""
         given = {a.name: a for a in node.attribute if not a.name.startswith("_")}
+        if self.schema is None:
+            return given
         if unknown := [name for name in given if name not in self._defaults]:
             raise Error(f'version {self.version} of the operator has no attribute "{unknown[0]}"')
         if not self.schema.min_input <= len(node.input) <= self.schema.max_input:
@@ -78,14 +81,14 @@ def _domain(name: str) -> str:
 @functools.lru_cache(maxsize=4096)
 def _find(domain: str, op: str, opset: int) -> Operator | str:
     name = f"{domain}.{op}" if domain else op
+    converter = converters.CONVERTERS.get(name)
     if not onnx.defs.has(op, domain):
-        return name
+        return Operator(None, converter) if converter and domain and opset == 1 else name
     if not domain and opset > onnx.defs.onnx_opset_version():
         return f"{name} (opset {opset} is newer than the installed onnx package)"
     if not 0 < opset < 2**31 or not onnx.defs.has(op, opset, domain):
         return f"{name} (not in opset {opset})"
     schema = onnx.defs.get_schema(op, opset, domain)
-    converter = converters.CONVERTERS.get(name)
     if converter and converter.since <= schema.since_version <= AUDITED_OPSET:
         return Operator(schema, converter)
     if schema.has_function or schema.has_context_dependent_function:

@@ -44,6 +44,7 @@ class Slot:
     quantization: Quantization | None
     data: np.ndarray | None
     is_state: bool
+    table: tflite.Tensor
 
     @property
     def scale(self) -> np.ndarray:
@@ -136,6 +137,7 @@ class Model:
             _quantization(tensor.Quantization(), shape) if "int" in dtype else None,
             data,
             tensor.IsVariable(),
+            tensor,
         )
 
     def _data(self, tensor: tflite.Tensor, shape: tuple[int, ...], dtype: str) -> np.ndarray | None:
@@ -187,9 +189,7 @@ def _quantization(
         return None
     if not (np.isfinite(scale) & (scale >= 0)).all() or abs(zero_point).max() > 2**16:
         raise ValueError("a tensor has an impossible scale or zero point")
-    if scale.size == 1:
-        axis = 0
-    elif len(shape) == 1:  # some writers give a bias the axis of its weights
+    if len(shape) == 1:  # some writers give a bias the axis of its weights
         axis = 0
     if scale.size > 1 and not (0 <= axis < len(shape) and shape[axis] == scale.size):
         raise ValueError(f"{scale.size} scales do not fit axis {axis} of the shape {shape}")

@@ -2,10 +2,18 @@
 
 from tvm_ext.frontend.from_onnx.converters import (  # noqa: F401
     arithmetic,
+    contrib,
+    control,
     convolution,
+    einsum,
+    indexing,
     movement,
     normalization,
+    quantization,
+    recurrent,
     reduction,
+    resize,
+    stock,
 )
 from tvm_ext.frontend.from_onnx.node import CONVERTERS
 

@@ -127,6 +127,14 @@ def cast(node: Node, x: Tensor) -> Tensor:
     return x.astype(supported(dtype_name(node["to"])))
 
 
+@converts("BitCast", exact_types=True)
+def bit_cast(node: Node, x: Tensor) -> Tensor:
+    dtype = supported(dtype_name(node["to"]))
+    if np.dtype(dtype).itemsize != np.dtype(x.dtype).itemsize or "bool" in (dtype, x.dtype):
+        raise Error(f"{x.dtype} cannot be read as {dtype}")
+    return emit(relay.reinterpret, x, dtype)
+
+
 @converts("CastLike", exact_types=True)
 def cast_like(node: Node, x: Tensor, like: Tensor) -> Tensor:
     return x.astype(supported(like.dtype))
@@ -204,7 +212,7 @@ def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
 
 @converts("Gemm")
 def gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
-    a = a.transpose(1, 0) if node["transA"] else a
+    a = a.moveaxis(-1, -2) if node["transA"] and a.rank > 1 else a
     product = arrays.dense(a, b if node["transB"] else b.transpose(1, 0))
     if not a.is_float and (node["alpha"] % 1 or node["beta"] % 1):
         raise Error("fractional factors on integers are not supported")

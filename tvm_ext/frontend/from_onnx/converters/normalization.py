@@ -89,6 +89,13 @@ def group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> T
     return scaled.reshape(*x.shape)
 
 
+@converts("MeanVarianceNormalization")
+def mean_variance_normalization(node: Node, x: Tensor) -> Tensor:
+    axes = [x.axis(axis) for axis in node["axes"] or range(x.rank)]
+    centred = x - _mean(x, axes)
+    return centred / (emit(relay.sqrt, _mean(centred * centred, axes)) + node.get("epsilon", 1e-9))
+
+
 @converts("LpNormalization")
 def lp_normalization(node: Node, x: Tensor) -> Tensor:
     squared = node.choice("p", {1: False, 2: True})

@@ -5,6 +5,7 @@ from tvm_ext.frontend.from_tflite.converters import (  # noqa: F401
     layers,
     lstm,
     movement,
+    stock,
 )
 from tvm_ext.frontend.from_tflite.table import QUANTIZED, REAL, SELECTING
 

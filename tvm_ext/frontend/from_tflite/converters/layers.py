@@ -10,7 +10,7 @@ from tvm import relay
 
 from tvm_ext.base.errors import Error
 from tvm_ext.base.fixed_point import round_half_away
-from tvm_ext.frontend import arrays
+from tvm_ext.frontend import arrays, resampling
 from tvm_ext.frontend.convolutions import convolve_transposed, with_bias
 from tvm_ext.frontend.from_tflite import scales
 from tvm_ext.frontend.from_tflite.storage import Operator
@@ -190,9 +190,9 @@ def resize_bilinear(op: Operator, x: Tensor, size: Tensor) -> Tensor:
     if min(size.ints()) < 1:
         raise Error(f"it cannot resize to {size.ints()}")
     if op.option("AlignCorners"):
-        return arrays.resize_linear(x, size.ints(), "NHWC", "align_corners")
+        return resampling.bilinear(x, size.ints(), "NHWC", "align_corners")
     mode = "half_pixel" if op.option("HalfPixelCenters") else "asymmetric"
-    return arrays.resize_linear(x, size.ints(), "NHWC", mode)
+    return resampling.bilinear(x, size.ints(), "NHWC", mode)
 
 
 @converts(SELECTING, "RESIZE_NEAREST_NEIGHBOR")
@@ -203,4 +203,4 @@ def resize_nearest(op: Operator, x: Tensor, size: Tensor) -> Tensor:
         step = np.float32(x.shape[axis] - shorter) / np.float32(count - shorter)
         at = (arrays.arange(count) + 0.5 * op.option("HalfPixelCenters")).astype("float32") * step
         sources[axis] = np.minimum(round_half_away(at) if aligned else at // 1, x.shape[axis] - 1)
-    return arrays.resample(x, sources)
+    return resampling.nearest(x, sources)

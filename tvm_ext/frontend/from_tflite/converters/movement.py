@@ -174,6 +174,11 @@ def gather(op: Operator, x: Tensor, indices: Tensor) -> Tensor:
     return emit(relay.take, x, indices, axis=axis, batch_dims=batches)
 
 
+@converts(SELECTING, "GATHER_ND")
+def gather_nd(op: Operator, x: Tensor, indices: Tensor) -> Tensor:
+    return arrays.gather_nd(x, indices)
+
+
 @converts(SELECTING, "EMBEDDING_LOOKUP")
 def embedding_lookup(op: Operator, indices: Tensor, table: Tensor) -> Tensor:
     if op.operand(1).quantization and not table.is_float and op.outputs[0].dtype == "float32":

@@ -1,0 +1,161 @@
+"""Run ONNX's own operator tests through `tvm_ext.load` and `tvm_ext.build`.
+
+    python -m benchmarks.onnx_conformance [--sample N] [--only REGEX] [--verbose]
+
+Exits with 1 if a case gives a wrong value, a foreign error or a dead process.
+"""
+
+import argparse
+import collections
+import enum
+import multiprocessing
+import random
+import re
+import sys
+import tempfile
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import tvm
+from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.case.test_case import TestCase
+from tvm.contrib import graph_executor
+
+import tvm_ext
+from tvm_ext.base.errors import summarize
+from tvm_ext.frontend.tensor import DTYPES
+
+# The operands that say a shape or an axis, by their names in the operators' schemas.
+SHAPE_OPERANDS = {
+    *("axes", "axis", "block_shape", "depth", "ends", "image_shape", "K", "output_shape", "pads"),
+    *("repeats", "roi", "scales", "shape", "size", "sizes", "split", "starts", "steps"),
+}
+RANDOM = re.compile(r"bernoulli|random|multinomial|training_dropout(?!_zero)")
+
+
+class Outcome(enum.Enum):
+    PASSED = "passed"
+    REFUSED = "refused with tvm_ext.Error"
+    WRONG = "wrong value"
+    RAISED = "foreign error"
+    DIED = "dead process"
+
+
+def all_cases() -> list[TestCase]:
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        return sorted(collect_testcases(), key=lambda case: case.name)
+
+
+def is_ordinary(case: TestCase) -> bool:
+    """Not random, not an expanded function, and with booleans, integers and IEEE floats only."""
+    graph = case.model.graph
+    types = [info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)]
+    plain = all(t and onnx.helper.tensor_dtype_to_np_dtype(t).name in DTYPES for t in types)
+    return plain and "_expanded" not in case.name and not RANDOM.search(case.name)
+
+
+def _array(value: Any) -> Any:
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return np.asarray(value) if isinstance(value, np.generic | int | float) else value
+
+
+def _shape_inputs(graph: onnx.GraphProto) -> set[str]:
+    names = set()
+    for node in graph.node:
+        if node.op_type == "ConstantOfShape":
+            names.update(node.input)
+        elif onnx.defs.has(node.op_type, node.domain):
+            formals = onnx.defs.get_schema(node.op_type, node.domain).inputs
+            pairs = zip(formals, node.input, strict=False)
+            names.update(name for formal, name in pairs if formal.name in SHAPE_OPERANDS)
+    return names
+
+
+def prepared(case: TestCase) -> tuple[onnx.ModelProto, dict[str, Any], list[Any]]:
+    """The model with its shape, axis and scalar inputs constant; its other inputs; its results."""
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    given, expected = case.data_sets[0]
+    fixed, inputs = _shape_inputs(model.graph), {}
+    for info, value in zip(model.graph.input, map(_array, given), strict=True):
+        if isinstance(value, np.ndarray) and (info.name in fixed or not value.ndim):
+            model.graph.initializer.append(onnx.numpy_helper.from_array(value, info.name))
+        else:
+            inputs[info.name] = value
+    return model, inputs, list(map(_array, expected))
+
+
+def compute(model: onnx.ModelProto, inputs: dict[str, Any]) -> list[np.ndarray]:
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(model, path := Path(folder, "case.onnx"))
+        shapes = {name: x.shape for name, x in inputs.items() if getattr(x, "size", 0)}
+        mod, params = tvm_ext.load(path, shapes=shapes)
+    executor = graph_executor.GraphModule(tvm_ext.build(mod, params=params)["default"](tvm.cpu()))
+    executor.run(**{name: x for name, x in inputs.items() if executor.get_input_index(name) >= 0})
+    return [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
+
+
+def judge(case: TestCase) -> tuple[Outcome, str]:
+    model, inputs, expected = prepared(case)
+    try:
+        actual = compute(model, inputs)
+    except tvm_ext.Error as error:
+        return Outcome.REFUSED, str(error).partition("case.onnx: ")[2] or str(error)
+    except Exception as error:
+        return Outcome.RAISED, summarize(error)
+    try:
+        assert len(actual) == len(expected), f"{len(actual)} outputs"
+        for got, want in zip(actual, expected, strict=True):
+            assert (got.shape, got.dtype) == (want.shape, want.dtype), f"{got.dtype}{got.shape}"
+            if want.dtype.kind == "f":
+                # The suite's results for float16 carry the rounding of every intermediate step.
+                slack = 4 * float(np.finfo(want.dtype).eps)
+                rtol, atol = max(case.rtol, slack), max(case.atol, slack)
+                np.testing.assert_allclose(got, want, rtol=rtol, atol=atol)
+            else:
+                np.testing.assert_array_equal(got, want)
+    except AssertionError as error:
+        return Outcome.WRONG, summarize(error)
+    return Outcome.PASSED, ""
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--sample", type=int, help="run this many cases, drawn with a fixed seed")
+    parser.add_argument("--only", default="", help="run the cases whose names match")
+    parser.add_argument("--verbose", action="store_true", help="print each refusal too")
+    options = parser.parse_args()
+    cases = [case for case in all_cases() if re.search(options.only, case.name)]
+    if options.sample:
+        cases = random.Random(0).sample(cases, options.sample)
+
+    counts: dict[bool, collections.Counter[Outcome]] = collections.defaultdict(collections.Counter)
+    worker = None
+    for case in cases:
+        worker = worker or ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        try:
+            outcome, detail = worker.submit(judge, case).result()
+        except BrokenProcessPool:
+            outcome, detail, worker = Outcome.DIED, "", None
+        counts[is_ordinary(case)][outcome] += 1
+        if outcome is not Outcome.PASSED and (options.verbose or outcome is not Outcome.REFUSED):
+            print(f"{case.name}: {outcome.value}: {detail}", flush=True)
+    for ordinary, counted in sorted(counts.items(), reverse=True):
+        print(f"{counted.total()} {'ordinary' if ordinary else 'other'} cases")
+        for outcome in Outcome:
+            print(
+                f"  {outcome.value}: {counted[outcome]} ({counted[outcome] / counted.total():.1%})"
+            )
+    faults = (Outcome.WRONG, Outcome.RAISED, Outcome.DIED)
+    return int(any(counted[fault] for counted in counts.values() for fault in faults))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

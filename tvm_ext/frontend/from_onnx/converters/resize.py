@@ -1,0 +1,135 @@
+"""Resize and Upsample. Where each output pixel reads from is worked out at import."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import relay
+
+from tvm_ext.base.errors import Error
+from tvm_ext.frontend import arrays, limits, resampling
+from tvm_ext.frontend.from_onnx.node import Node, converts
+from tvm_ext.frontend.tensor import Tensor, emit
+
+_ROUNDINGS = {
+    "ceil": np.ceil,
+    "floor": np.floor,
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
+}
+_MODE = "coordinate_transformation_mode"
+
+
+@dataclass(frozen=True)
+class _Axis:
+    old: int
+    new: int
+    scale: float
+    region: tuple[float, float] = (0, 1)
+
+    def sources(self, node: Node) -> np.ndarray:
+        at, (start, end) = arrays.arange(self.new), self.region
+        centres, span = (at + 0.5) / self.scale - 0.5, self.old * self.scale
+        aligned = at * (self.old - 1) / (self.new - 1) if self.new > 1 else at * 0.0
+        cropped = aligned * (end - start) + start * (self.old - 1)
+        options = {
+            "align_corners": aligned,
+            "asymmetric": at / self.scale,
+            "half_pixel": centres,
+            "half_pixel_symmetric": centres + self.old / 2 * (1 - self.new / span),
+            "pytorch_half_pixel": centres if self.new > 1 else aligned,
+            "tf_crop_and_resize": cropped + (self.new == 1) * (end - start) * (self.old - 1) / 2,
+            "tf_half_pixel_for_nn": centres + 0.5,
+        }
+        # Without the rounding, an error in the last bit would move a pixel across a boundary.
+        return node.choice(_MODE, options, "asymmetric").round(9)
+
+
+@converts("Resize", "Upsample", since=7)
+def resize(node: Node, x: Tensor, *operands: Tensor | None) -> Tensor:
+    given = [operand if operand and operand.size else None for operand in operands]
+    roi, scales, sizes = (*([None] if node.version < 11 else []), *given, None, None, None)[:3]
+    axes = _axes(node, x, roi, scales, sizes)
+    limits.check_shape([axes[a].new if a in axes else n for a, n in enumerate(x.shape)])
+    method = node.choice("mode", {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2})
+    if method == 0:
+        result = resampling.nearest(x, {a: _nearest(node, axis) for a, axis in axes.items()})
+    elif method == 1 and (mode := _relay_mode(node, x, axes)):
+        result = resampling.bilinear(x, [axes[2].new, axes[3].new], "NCHW", mode)
+    elif not x.is_float:
+        raise Error("interpolating integers is not supported")
+    else:
+        result = x
+        for number, axis in axes.items():
+            result = _blended(result, number, *_taps(node, axis, radius=method))
+    if node.get(_MODE) == "tf_crop_and_resize":
+        for number, axis in axes.items():
+            at = axis.sources(node)
+            inside = arrays.along(Tensor.of((at >= 0) & (at <= axis.old - 1)), number, x)
+            result = arrays.where(inside, result, node["extrapolation_value"])
+    return result
+
+
+def _axes(
+    node: Node, x: Tensor, roi: Tensor | None, scales: Tensor | None, sizes: Tensor | None
+) -> dict[int, _Axis]:
+    """The axes that change."""
+    numbers = [x.axis(axis) for axis in node.get("axes") or range(x.rank)]
+    old = np.array([x.shape[axis] for axis in numbers])
+    cropping = roi is not None and node.get(_MODE) == "tf_crop_and_resize"
+    regions = roi.value.reshape(2, -1).T.tolist() if roi and cropping else [(0, 1)] * len(old)
+    if sizes is None:
+        factors = np.array(scales.value if scales else node["scales"], "float32")
+        new = np.floor(old.astype("float32") * factors)
+    else:
+        new, factors = sizes.value, sizes.value / old
+        policies = {"stretch": None, "not_larger": min, "not_smaller": max}
+        if pick := node.choice("keep_aspect_ratio_policy", policies, "stretch"):
+            factors = np.full(len(old), pick(factors))
+            new = np.floor(old * factors + 0.5)
+    if not (new >= 1).all():
+        raise Error(f"it cannot resize {old.tolist()} to {new.tolist()}")
+    axes = {
+        number: _Axis(int(before), int(after), float(factor), (start, end))
+        for number, before, after, factor, (start, end) in zip(
+            numbers, old, new, factors, regions, strict=True
+        )
+    }
+    return {n: a for n, a in axes.items() if a != _Axis(a.old, a.old, 1)}
+
+
+def _nearest(node: Node, axis: _Axis) -> np.ndarray:
+    rounding = node.choice("nearest_mode", _ROUNDINGS, "floor" if axis.scale >= 1 else "ceil")
+    return rounding(axis.sources(node)).clip(0, axis.old - 1)
+
+
+def _relay_mode(node: Node, x: Tensor, axes: dict[int, _Axis]) -> str | None:
+    """The mode in which Relay's bilinear resize does the same, if there is one."""
+    mode = node.get(_MODE, "asymmetric").removeprefix("pytorch_")
+    whole = all(a.new > 1 and math.isclose(a.old * a.scale, a.new) for a in axes.values())
+    plain = x.rank == 4 and x.is_float and axes.keys() == {2, 3} and not node.get("antialias")
+    known = mode in ("align_corners", "asymmetric", "half_pixel")
+    return mode if whole and plain and known else None
+
+
+def _taps(node: Node, axis: _Axis, *, radius: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each output pixel, the input pixels that it reads and their weights."""
+    squeeze = min(axis.scale, 1) if node.get("antialias") else 1
+    reach, at = math.ceil(radius / squeeze), axis.sources(node)[:, None]
+    limits.check_shape([axis.new, 16 * reach], elements=limits.MADE_ELEMENTS)
+    taps = np.floor(at) + np.arange(1 - reach, reach + 1)
+    distance = abs(taps - at) * squeeze
+    weights = np.maximum(1 - distance, 0)
+    if radius == 2:
+        a = node["cubic_coeff_a"]
+        near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+        far = a * (((distance - 5) * distance + 8) * distance - 4)
+        weights = np.select([distance <= 1, distance < 2], [near, far])
+    if node.get("exclude_outside"):
+        weights = weights * ((taps >= 0) & (taps < axis.old))
+    return taps.clip(0, axis.old - 1), np.nan_to_num(weights / weights.sum(1, keepdims=True))
+
+
+def _blended(x: Tensor, axis: int, taps: np.ndarray, weights: np.ndarray) -> Tensor:
+    shaped = weights.reshape(*weights.shape, *[1] * (x.rank - 1 - axis))
+    return emit(relay.sum, arrays.take(x, taps, axis) * shaped, axis + 1)
