@@ -39,7 +39,7 @@ class Convolution:
 
     @staticmethod
     def read(op: Operation) -> "Convolution | None":
-        if op.name not in CONVOLUTIONS or not op.is_readable or op.is_constant or op.is_dynamic:
+        if op.name not in CONVOLUTIONS or not op.is_readable or op.is_dynamic:
             return None
         if "transpose" in op.name and max(op.attrs["dilation"]) > 1:
             return None

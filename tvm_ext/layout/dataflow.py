@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ import numpy as np
 import tvm
 from tvm import relay
 
+from tvm_ext.base.errors import Error
 from tvm_ext.base.graph import Graph, Kind, Node, TensorType
 from tvm_ext.base.numpy_ops import NUMPY_DTYPES, evaluate_call
 from tvm_ext.layout.layouts import DYNAMIC, Layout, Shape
@@ -78,7 +80,9 @@ class Operation:
         attrs = old.attrs
         if changes:
             fields = {key: changes[key] if key in changes else attrs[key] for key in self.attrs}
-            attrs = tvm.ir.make_node(repr(attrs).partition("(")[0], **fields)
+            is_dict = isinstance(attrs, tvm.ir.DictAttrs)
+            type_key = "DictAttrs" if is_dict else repr(attrs).partition("(")[0]
+            attrs = tvm.ir.make_node(type_key, **fields)
         return relay.Call(old.op, list(arguments), attrs, None, old.span)
 
     def spanned(self, call: relay.Call) -> relay.Call:
@@ -155,6 +159,14 @@ class Dataflow:
             tensors = [(tuple(map(_extent, t.shape)), str(t.dtype)) for t in fields]
         usable = all(dtype in NUMPY_DTYPES and 0 not in shape for shape, dtype in tensors)
         return tensors if usable else []
+
+
+def known_operator(name: str) -> None:
+    names = [str(known) for known in tvm.ir.Op.list_op_names()]
+    if name not in names:
+        close = difflib.get_close_matches(str(name), names, 1)
+        remedy = f'Did you mean "{close[0]}"?' if close else 'Use its full name, as in "nn.conv2d".'
+        raise Error(f'TVM has no operator "{name}". {remedy}')
 
 
 def _extent(extent: tvm.tir.PrimExpr) -> int:

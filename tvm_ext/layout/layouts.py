@@ -90,6 +90,15 @@ class Layout:
         )
         return Layout(pieces, "".join(self.names[axis] for axis in axes) if self.names else "")
 
+    def refined(self, other: Layout) -> Layout:
+        """The same order in memory, with whole axes split in place where `other` packs them."""
+        pieces = []
+        for piece in self.pieces:
+            pieces.append(piece)
+            if other.block(piece.axis) and not self.block(piece.axis):
+                pieces.append(Piece(piece.axis, other.block(piece.axis)))
+        return Layout(tuple(pieces))
+
     def memory_order(self, shape: Shape) -> tuple[object, ...]:
         """Equal for two layouts when a reshape turns one into the other."""
         return self.pieces if DYNAMIC in shape else tuple(self._runs(shape))

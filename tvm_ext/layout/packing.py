@@ -29,7 +29,8 @@ def _pack(graph: Graph, block: int) -> relay.Expr:
     if not graph.calls(*CONVOLUTIONS):
         return graph.result.expr
     flow = Dataflow(graph)
-    convolutions = {op: found for op in flow.operations if (found := Convolution.read(op))}
+    varying = (op for op in flow.operations if not op.is_constant)
+    convolutions = {op: found for op in varying if (found := Convolution.read(op))}
     following = followers(flow, convolutions)
 
     def unpacked_arithmetic(op: Operation, variant: Variant) -> int:

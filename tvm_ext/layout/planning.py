@@ -10,7 +10,15 @@ from tvm_ext.layout import solver
 from tvm_ext.layout.dataflow import Dataflow, Operation, Value
 from tvm_ext.layout.layouts import DYNAMIC, Layout
 from tvm_ext.layout.rules.views import RESHAPES, TRANSFORMS
-from tvm_ext.layout.variants import RULES, Refusal, Relation, Variant, as_written, relation_of
+from tvm_ext.layout.variants import (
+    RULES,
+    Expansion,
+    Refusal,
+    Relation,
+    Variant,
+    as_written,
+    relation_of,
+)
 
 # Costs come in three sizes: moving data, then reshapes and other preferences, then any change.
 BYTE_COST = 1 << 10
@@ -92,6 +100,8 @@ def _reshape_cost(value: Value) -> int:
 
 def _own_cost(op: Operation, variant: Variant) -> int:
     cost = variant.cost + (variant.emit is not None) * _CHANGE_COST
+    if isinstance(variant.emit, Expansion):
+        return cost + 2 * PREFERENCE
     if op.is_readable and op.name in TRANSFORMS and variant.emit is None:
         return cost + transform_cost(op.results[0])
     if op.is_readable and op.name in TRANSFORMS + RESHAPES:

@@ -158,8 +158,14 @@ class Placed:
         return Placed(self.term.resize(narrow.physical(self.shape)), self.shape, narrow)
 
     def _transformed(self, layout: Layout, physical: Shape) -> Term:
-        if not any(side.is_packed or side.names for side in (self.layout, layout)):
-            return self.term.transpose([self.layout.outer(axis) for axis, _ in layout.pieces])
+        sides = (self.layout, layout)
+        # Layouts without names come from the model's own transposes, and are written as such.
+        if not all(side.names or side.is_plain for side in sides):
+            old, new = self.layout.refined(layout), layout.refined(self.layout)
+            if set(old.pieces) == set(new.pieces) and not old.padded_axes(self.shape):
+                order = [old.pieces.index(piece) for piece in new.pieces]
+                parts = self.term.reshape(old.physical(self.shape))
+                return parts.transpose(order).reshape(physical)
         names = axis_names(layout, self.layout)
         source, target = self.layout.spell(names), layout.spell(names)
         if self.term.array is None:

@@ -1,0 +1,113 @@
+"""`ConvertLayout`: the named operators in the asked layouts, and the rest chosen around them."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import tvm
+from tvm import relay
+
+from tvm_ext.base.errors import Error, explained
+from tvm_ext.base.graph import Graph
+from tvm_ext.base.passes import graph_pass
+from tvm_ext.layout.convolutions import CONVOLUTIONS, Convolution
+from tvm_ext.layout.dataflow import Dataflow, Operation, known_operator
+from tvm_ext.layout.hooks import Consultation, has_hook
+from tvm_ext.layout.layouts import Layout, is_well_formed
+from tvm_ext.layout.planning import PREFERENCE, Goal, followers
+from tvm_ext.layout.rewriting import place_layouts
+from tvm_ext.layout.variants import RULES, Refusal, Variant, as_written, relation_of
+
+_PACKED = re.compile(r"NCH?W(\d+)c")
+
+
+def ConvertLayout(desired_layouts: Mapping[str, Sequence[str]]) -> tvm.transform.Pass:
+    """Run the named operators in the given layouts; takes what TVM's pass of this name takes.
+
+    ConvertLayout({"nn.conv2d": ["NCHW8c", "default"]}) makes, of an NHWC model,
+    layout_transform(relu(contrib_conv2d_NCHWc(layout_transform(x), packed w)))
+
+    Integer results keep their bits; float sums may be taken in another order.
+    """
+    desired = _checked(desired_layouts)
+    return graph_pass("ConvertLayout", lambda graph: _convert(graph, desired))
+
+
+def _checked(desired_layouts: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    example = 'as in {"nn.conv2d": ["NCHW8c", "default"]}'
+    if not isinstance(desired_layouts, Mapping | tvm.ir.container.Map):
+        raise Error(f"ConvertLayout got {desired_layouts!r}. Map operators to layouts, {example}.")
+    desired = {}
+    for name, layouts in desired_layouts.items():
+        known_operator(name)
+        if not isinstance(layouts, list | tuple | tvm.ir.Array) or not len(layouts):
+            raise Error(f"{name}: {layouts!r} is no list of layouts. Give one, {example}.")
+        for number, text in enumerate(layouts):
+            if not isinstance(text, str) or not (
+                is_well_formed(text) or (number and text == "default")
+            ):
+                raise Error(
+                    f'{name}: "{text}" is no {"layout" if number else "data layout"}. Write each '
+                    "axis once as a capital, and a block as a number and a small letter, "
+                    f"{example}."
+                )
+        desired[str(name)] = [str(text) for text in layouts]
+    return desired
+
+
+def _convert(graph: Graph, desired: Mapping[str, list[str]]) -> relay.Expr:
+    if not desired or not graph.calls(*desired):
+        return graph.result.expr
+    flow = Dataflow(graph)
+    pinned = {}
+    for op in flow.operations[:-1]:
+        if op.name in desired and op.is_readable:
+            what = f"cannot convert {op.name} to {desired[op.name]}"
+            with explained(what, "Ask for layouts that the operator supports."):
+                variant = _asked_variant(op, desired[op.name])
+            if variant is not None:
+                pinned[op] = [variant]
+    following = followers(flow, pinned)
+
+    def parts_from_leader(op: Operation, variant: Variant) -> int:
+        """At equal cost a transform goes last, so that the arithmetic before it still fuses."""
+        follows = op in following and op not in pinned and RULES[op.name].computes
+        return PREFERENCE if follows and variant.emit is None else 0
+
+    return place_layouts(flow, Goal(pinned, surcharge=parts_from_leader))
+
+
+def _asked_variant(op: Operation, layouts: list[str]) -> Variant | None:
+    packed = _PACKED.fullmatch(layouts[0])
+    if has_hook(op) and len(op.operands) == len(op.node.inputs):
+        consultation = Consultation(op, layouts, packing=packed is not None)
+        if packed is None or not consultation.is_unfit_to_pack():
+            return consultation.variant()
+    if op.name in CONVOLUTIONS:
+        return _packed_convolution(op, layouts, int(packed[1])) if packed else None
+    relation = relation_of(op)
+    if "layout" not in op.attrs or isinstance(relation, Refusal):
+        return None
+    layout = Layout.parse(layouts[0], op.attrs["layout"])
+    if layout is None:
+        raise ValueError(f"its data has the axes {op.attrs['layout']}")
+    if layout.is_plain or (layout.is_packed and op.is_dynamic):
+        return as_written(op)
+    variant = relation(0, layout)
+    if isinstance(variant, Refusal):
+        raise ValueError(variant)
+    return variant
+
+
+def _packed_convolution(op: Operation, layouts: list[str], block: int) -> Variant:
+    """TVM's packed kernels read only OIHW{i}i{o}o, so a kernel layout just chooses `o`."""
+    axes = {"nn.conv1d": "IOW"}.get(op.name, "HIOW")
+    data, kernel = layouts if len(layouts) == 2 else ("", "")
+    if ("H" in data) != ("H" in axes) or not (kernel == "default" or Layout.parse(kernel, axes)):
+        raise ValueError(f"it takes a data layout and a kernel layout with the axes {axes}")
+    convolution = Convolution.read(op)
+    if convolution is None:
+        return as_written(op)
+    asked = re.search(r"(\d+)o", kernel)
+    if asked and convolution.groups == 1:
+        return convolution.packed(int(asked[1]), input_block=block)
+    return convolution.packed(block)

@@ -1,0 +1,47 @@
+"""Moving, merging and cancelling the transforms that a module already has."""
+
+import tvm
+from tvm import relay
+
+from tvm_ext.base.graph import Graph
+from tvm_ext.base.passes import module_pass, open_functions, registered, rewrite_functions, typed
+from tvm_ext.layout.dataflow import Dataflow
+from tvm_ext.layout.planning import Goal, modelled_cost, written_transforms
+from tvm_ext.layout.rewriting import place_layouts
+from tvm_ext.layout.rules.views import TRANSFORMS
+
+
+@registered
+def SinkLayoutTransforms() -> tvm.transform.Pass:
+    """Move `layout_transform` and `transpose` up or down, to where they cost least or cancel.
+
+    sum(layout_transform(x, "NCHW16c", "NCHW"), axis=1) -> sum(x, axis=[1, 4])
+
+    Convolutions keep their layouts. Integer results keep their bits; float reductions may be
+    taken in another order. The modelled cost never rises, and a second run changes nothing.
+    """
+    return module_pass("SinkLayoutTransforms", _sink)
+
+
+def _sink(mod: tvm.IRModule) -> tvm.IRModule:
+    # The limit on variants can hide a move until others are done, so repeat while it pays.
+    cost = _cost(mod)
+    while any(cost):
+        moved = typed(rewrite_functions(mod, _sink_once))
+        if moved is mod or (new_cost := _cost(moved)) >= cost:
+            break
+        mod, cost = moved, new_cost
+    return mod
+
+
+def _cost(mod: tvm.IRModule) -> tuple[int, int]:
+    """The transforms' run time; then their number, so that those of constants count too."""
+    flows = [Dataflow(Graph(function.body)) for _, function in open_functions(mod)]
+    return sum(map(modelled_cost, flows)), sum(len(written_transforms(flow)) for flow in flows)
+
+
+def _sink_once(graph: Graph) -> relay.Expr:
+    if not graph.calls(*TRANSFORMS):
+        return graph.result.expr
+    flow = Dataflow(graph)
+    return place_layouts(flow, Goal(dissolve=written_transforms(flow), may_pad=False))
