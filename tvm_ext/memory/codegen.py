@@ -116,7 +116,7 @@ def _without_value_lets(statement: tir.Stmt) -> tir.Stmt:
             return None
         if isinstance(let, tir.Let):
             return tir.stmt_functor.substitute(let.body, {let.var: let.value})
-        stored = dtype.replace("bool", "int8").replace("uint1x", "int8x")
+        stored = dtype.replace("uint1x", "int8x")
         slot = tir.decl_buffer([1], stored, let.var.name)
         loads[let.var] = tir.BufferLoad(slot, [0]).astype(dtype)
         body = tir.SeqStmt([tir.BufferStore(slot, let.value.astype(stored), [0]), let.body])

@@ -28,6 +28,7 @@ class ExecutorGraph:
     nodes: list[dict] = field(default_factory=list)
     params: dict[str, tvm.nd.NDArray] = field(default_factory=dict)
     entries: dict[Entry, str] = field(default_factory=dict)
+    weight_bytes: int = 0
     step_nodes: list[int] = field(default_factory=list)
     _results: list[list[tuple[TensorType, int]]] = field(default_factory=list)  # type, storage
     _arguments: list[int] = field(default_factory=list)
@@ -51,6 +52,7 @@ class ExecutorGraph:
             if places[tensor].storage in read:
                 name = self._unique(f"p{len(self.params)}")
                 self.params[name] = data
+                self.weight_bytes += self.plan.sizes[tensor]
                 self._arguments.append(
                     self._declare(name, self._types[tensor], places[tensor].storage)
                 )

@@ -19,7 +19,7 @@ def compile_regions(
     parameters: list[relay.Var] = []
     for symbol, region in functions.items():
         name = relay.GlobalVar(symbol)
-        stub[name] = region
+        stub[name] = region.with_attr({"Inline": 1, "Primitive": 1})
         arguments = [_placeholder(var.checked_type, parameters) for var in region.params]
         calls.append(relay.Call(name, arguments))
     stub["main"] = relay.Function(parameters, relay.Tuple(calls))

@@ -6,7 +6,7 @@ import tvm
 from tvm import relay
 from tvm.relay.backend.executor_factory import GraphExecutorFactoryModule
 
-from tvm_ext.base import stock
+from tvm_ext.base import findings, stock
 from tvm_ext.base.passes import module_pass, typed
 from tvm_ext.memory.codegen import compile_entries
 from tvm_ext.memory.executor_graph import ExecutorGraph
@@ -14,6 +14,8 @@ from tvm_ext.memory.external import compile_regions
 from tvm_ext.memory.lowering import lower
 from tvm_ext.memory.planning.planner import Planner
 from tvm_ext.memory.planning.program import Plan, Program, Role
+from tvm_ext.memory.planning.verifier import verify
+from tvm_ext.memory.summary import describe_kernels, describe_memory, enforce_limit
 
 
 def compile_library(
@@ -31,8 +33,12 @@ def compile_library(
     mod = typed(mod)
     with stock.quiet_and_offline():
         lowered = lower(mod, target)
-        plan = _plan(mod, lowered.program)
+        plan = _plan(mod, lowered.program, memory_limit_bytes)
         graph = ExecutorGraph(lowered, plan, f"tvmgen_{mod_name}")
+        memory = describe_memory(graph)
+        findings.publish("kernels", describe_kernels(graph))
+        findings.publish("memory", memory)
+        enforce_limit(memory, memory_limit_bytes)
         modules = compile_entries(graph.entries, target, runtime)
         params, metadata = dict(graph.params), {}
         if lowered.regions:
@@ -50,9 +56,9 @@ def compile_library(
     )  # fmt: skip
 
 
-def _plan(mod: tvm.IRModule, program: Program) -> Plan:
+def _plan(mod: tvm.IRModule, program: Program, limit_bytes: int | None) -> Plan:
     """The passes work on the plan, which Relay cannot express, and leave the module as it is."""
-    planner = Planner(program)
+    planner = Planner(program, limit_bytes=limit_bytes)
 
     def stage(name: str, run: Callable[[], None]) -> tvm.transform.Pass:
         def transform(unchanged: tvm.IRModule) -> tvm.IRModule:
@@ -67,7 +73,9 @@ def _plan(mod: tvm.IRModule, program: Program) -> Plan:
         stage("PlanArena", planner.plan_arena),
     ]
     tvm.transform.Sequential(stages, name="tvm_ext.transform.PlanMemory")(mod)
-    return planner.plan()
+    plan = planner.plan()
+    verify(program, plan)
+    return plan
 
 
 def _function_metadata(graph: ExecutorGraph, target: tvm.target.Target) -> dict[str, tvm.Object]:
@@ -86,7 +94,7 @@ def _function_metadata(graph: ExecutorGraph, target: tvm.target.Target) -> dict[
         "__tvm_main__": info(
             plan.total_bytes(Role.ARENA) + plan.total_bytes(Role.EXTERNAL),
             plan.total_bytes(Role.INPUT) + plan.total_bytes(Role.OUTPUT),
-            plan.total_bytes(Role.CONSTANT),
+            graph.weight_bytes,
         )
     }
     for step, node in zip(plan.steps, graph.step_nodes, strict=True):

@@ -1,7 +1,16 @@
-"""Packing buffers with known lifetimes into as few bytes as possible."""
+"""Packing buffers with known lifetimes into as few bytes as possible.
 
-from collections.abc import Iterable, Sequence
+Greedy placement under a few orders reaches the lower bound on most networks. Where it does not,
+an exact search runs for a fixed number of steps, so the answer never depends on the clock.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
+
+from tvm_ext.memory.planning.search import Search
+
+_GREEDY_RETRIES = 12
 
 
 class Box(NamedTuple):
@@ -40,20 +49,87 @@ def height(items: Sequence[Item], offsets: Sequence[int]) -> int:
     return max((offset + box.end for item, offset in pairs for box in item), default=0)
 
 
-def pack(items: Sequence[Item]) -> list[int]:
-    offsets = [0] * len(items)
-    placed: list[Box] = []
-    for index in sorted(range(len(items)), key=lambda i: -max(box.end for box in items[i])):
-        taken = sorted(
-            (other.offset - box.end, other.end - box.offset)
-            for box in items[index]
-            for other in placed
-            if box.lower < other.upper and other.lower < box.upper
-        )
+def pack(items: Sequence[Item], *, search_steps: int = 1000, tolerance: float = 0.0) -> list[int]:
+    """An offset for each item, such that no two boxes meet. No offset is negative.
+
+    Packing stops within `tolerance` of the lower bound. With enough steps, the answer for items
+    of one box is optimal. Offsets are multiples of whatever divides all sizes and box offsets.
+    """
+    goal = int(peak(box for item in items for box in item)[0] * (1 + tolerance))
+    best: list[int] = []
+    for offsets in _greedy_packings(items):
+        best = min(best or offsets, offsets, key=lambda found: height(items, found))
+        if height(items, best) <= goal:
+            return best
+    if search_steps < 2 * len(items):
+        return best
+    search = Search([_hull(item) for item in items])
+    goal = max(goal, search.lower_bound)
+    for halfway in itertools.cycle((False, False, True)):
+        if search.steps >= search_steps or height(items, best) <= goal:
+            break
+        # Aiming between the goal and the best so far leaves something if the goal is out of reach.
+        capacity = (goal + height(items, best)) // 2 if halfway else goal
+        outcome = search.attempt(capacity, search_steps - search.steps)
+        if outcome.offsets is not None:
+            best = outcome.offsets
+        elif outcome.impossible:
+            goal = (capacity // search.unit + 1) * search.unit
+    return best
+
+
+def _hull(item: Item) -> tuple[int, int, int]:
+    lowers, uppers, ends = zip(*((box.lower, box.upper, box.end) for box in item), strict=True)
+    return min(lowers), max(uppers), max(ends)
+
+
+# Another item, and the open range of distances from it at which this one would meet it.
+Clash = tuple[int, int, int]
+
+
+def _clashes(items: Sequence[Item]) -> list[list[Clash]]:
+    clashes: list[list[Clash]] = [[] for _ in items]
+    live: list[tuple[Box, int]] = []
+    for box, index in sorted((box, index) for index, item in enumerate(items) for box in item):
+        live = [entry for entry in live if entry[0].upper > box.lower]
+        for other, other_index in live:
+            if other_index != index:
+                low, high = other.offset - box.end, other.end - box.offset
+                clashes[index].append((other_index, low, high))
+                clashes[other_index].append((index, -high, -low))
+        live.append((box, index))
+    return clashes
+
+
+def _greedy_packings(items: Sequence[Item]) -> Iterator[list[int]]:
+    clashes, hulls = _clashes(items), [_hull(item) for item in items]
+    keys = (
+        lambda lower, upper, size: (-size, lower),
+        lambda lower, upper, size: (-size * (upper - lower), lower),
+        lambda lower, upper, size: (lower - upper, -size),
+        lambda lower, upper, size: (lower, -size),
+    )
+    tried = []
+    for key in keys:
+        order = sorted(range(len(items)), key=[key(*hull) for hull in hulls].__getitem__)
+        offsets = _place_lowest(order, clashes)
+        tried.append((height(items, offsets), order, offsets))
+        yield offsets
+    _, order, offsets = min(tried)
+    for _ in range(_GREEDY_RETRIES):  # whatever ended up on top gets the first choice
+        top = max(order, key=[o + h[2] for o, h in zip(offsets, hulls, strict=True)].__getitem__)
+        order = [top, *(index for index in order if index != top)]
+        offsets = _place_lowest(order, clashes)
+        yield offsets
+
+
+def _place_lowest(order: Sequence[int], clashes: list[list[Clash]]) -> list[int]:
+    offsets = [-1] * len(order)
+    for index in order:
+        taken = [(offsets[i] + a, offsets[i] + b) for i, a, b in clashes[index] if offsets[i] >= 0]
         offset = 0
-        for low, high in taken:
+        for low, high in sorted(taken):
             if low < offset < high:
                 offset = high
         offsets[index] = offset
-        placed += [box._replace(offset=box.offset + offset) for box in items[index]]
     return offsets

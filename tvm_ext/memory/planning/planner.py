@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm_ext.memory.planning.blocks import Blocks, live_boxes
+from tvm_ext.memory.planning.ordering import low_peak_order
 from tvm_ext.memory.planning.overwriting import overwrite_dead_inputs
 from tvm_ext.memory.planning.packing import Box, height, pack, peak
 from tvm_ext.memory.planning.program import (
@@ -14,8 +15,12 @@ from tvm_ext.memory.planning.program import (
     Role,
     Step,
     Storage,
+    aligned,
 )
 from tvm_ext.memory.planning.sharing import Sharing
+
+_TOLERANCE = 0.005  # closer to the lower bound than this, more search is not worth its time
+_STEPS_TO_MEET_A_LIMIT = 50_000
 
 
 @dataclass(frozen=True)
@@ -34,11 +39,13 @@ class _Schedule:
 class Planner:
     """Call any of `share_views`, `compute_in_place`, `plan_arena`, in that order; then `plan`."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, *, limit_bytes: int | None = None) -> None:
+        self._limit_bytes = limit_bytes
         self._sharing = Sharing(program)
         self._views_resolved = False
         self._overwrites = False
         self._schedule: _Schedule | None = None
+        self._arena_bytes = 0
         self._arena_offsets: dict[int, int] | None = None
 
     def share_views(self) -> None:
@@ -50,14 +57,17 @@ class Planner:
         self._scheduled()
 
     def plan_arena(self) -> None:
-        schedule = self._scheduled()
+        schedule = self._schedule = self._reordered(self._scheduled())
         boxes = schedule.boxes_of(Role.ARENA)
         lows = {block: _aligned_down(schedule.blocks.extents[block].low) for block in boxes}
         items = [
             [box._replace(offset=box.offset - lows[block]) for box in boxes[block]]
             for block in boxes
         ]
-        offsets = pack(items)
+        offsets = pack(items, tolerance=_TOLERANCE)
+        bound, limit = schedule.peak()[0], self._limit_bytes
+        if limit is not None and bound <= limit < height(items, offsets):
+            offsets = pack(items, search_steps=_STEPS_TO_MEET_A_LIMIT, tolerance=limit / bound - 1)
         self._arena_bytes = height(items, offsets)
         self._arena_offsets = {
             block: offset - lows[block] for block, offset in zip(boxes, offsets, strict=True)
@@ -66,26 +76,35 @@ class Planner:
     def plan(self) -> Plan:
         schedule = self._scheduled()
         blocks = schedule.blocks
-        storages: list[Storage] = []
+        storages = [Storage(Role.ARENA, self._arena_bytes)]
         homes: dict[int, Place] = {}
         if self._arena_offsets is None:
             _share_whole_buffers(schedule, Role.ARENA, storages, homes)
         else:
-            storages.append(Storage(Role.ARENA, self._arena_bytes))
             homes.update({block: Place(0, at) for block, at in self._arena_offsets.items()})
         _share_whole_buffers(schedule, Role.EXTERNAL, storages, homes)
         for block, extent in blocks.extents.items():
-            if block not in homes:  # inputs, weights, outputs and empty tensors
+            if extent.role is Role.ARENA:
+                homes.setdefault(block, Place(0, 0))  # empty or unused, so it takes no room
+            elif block not in homes:
                 homes[block] = Place(len(storages), -extent.low)
                 storages.append(Storage(extent.role, extent.high - extent.low))
         found = (blocks.find(tensor) for tensor in range(len(blocks.sizes)))
         places = tuple(Place(homes[b].storage, homes[b].offset + offset) for b, offset in found)
+        reads = [*(step.inputs for step in schedule.steps), self._sharing.outputs]
+        last_reads = {
+            writer: min(time, len(schedule.steps) - 1)
+            for time, tensors in enumerate(reads)
+            for tensor in tensors
+            for writer in self._sharing.writers(tensor)
+        }
         return Plan(
             tuple(schedule.steps),
             tuple(blocks.sizes),
             places,
             tuple(storages),
             tuple(self._sharing.outputs),
+            last_reads,
             *schedule.peak(),
         )
 
@@ -96,6 +115,24 @@ class Planner:
             self._sharing.resolve_joins(share=self._overwrites)
             self._schedule = self._schedule_of(self._sharing.steps)
         return self._schedule
+
+    def _reordered(self, given: _Schedule) -> _Schedule:
+        """The given order finishes one branch at a time, which suits caches: ties keep it."""
+        peak_bytes, peak_step = given.peak()
+        if peak_step is None:
+            return given
+
+        def arena_bytes(tensor: int) -> int:
+            in_arena = self._sharing.blocks.extent(tensor).role is Role.ARENA
+            return aligned(given.blocks.sizes[tensor]) if in_arena else 0
+
+        steps = low_peak_order(
+            given.steps, self._sharing.writers, arena_bytes, overwrites=self._overwrites
+        )
+        if steps == given.steps:
+            return given
+        other = self._schedule_of(steps)
+        return other if other.peak()[0] < peak_bytes else given
 
     def _schedule_of(self, steps: Sequence[Step]) -> _Schedule:
         blocks, outputs = self._sharing.blocks, self._sharing.outputs

@@ -94,6 +94,7 @@ class Plan:
     places: tuple[Place, ...]
     storages: tuple[Storage, ...]
     outputs: tuple[int, ...]
+    last_reads: dict[int, int]  # for the results of steps, the last step that needs them
     lower_bound_bytes: int  # the most bytes of the arena that are live at once
     peak_step: int | None
 
