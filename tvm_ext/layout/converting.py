@@ -8,16 +8,18 @@ from tvm import relay
 
 from tvm_ext.base.errors import Error, explained
 from tvm_ext.base.graph import Graph
-from tvm_ext.base.passes import graph_pass
+from tvm_ext.base.passes import PREFIX, module_pass, open_functions, rewrite_functions
 from tvm_ext.layout.convolutions import CONVOLUTIONS, Convolution
 from tvm_ext.layout.dataflow import Dataflow, Operation, known_operator
 from tvm_ext.layout.hooks import Consultation, has_hook
 from tvm_ext.layout.layouts import Layout, is_well_formed
 from tvm_ext.layout.planning import PREFERENCE, Goal, followers
 from tvm_ext.layout.rewriting import place_layouts
+from tvm_ext.layout.rules.quantized import has_foreign_rounding
 from tvm_ext.layout.variants import RULES, Refusal, Variant, as_written, relation_of
 
 _PACKED = re.compile(r"NCH?W(\d+)c")
+_Desired = Mapping[str, list[str]]
 
 
 def ConvertLayout(desired_layouts: Mapping[str, Sequence[str]]) -> tvm.transform.Pass:
@@ -29,7 +31,7 @@ def ConvertLayout(desired_layouts: Mapping[str, Sequence[str]]) -> tvm.transform
     Integer results keep their bits; float sums may be taken in another order.
     """
     desired = _checked(desired_layouts)
-    return graph_pass("ConvertLayout", lambda graph: _convert(graph, desired))
+    return module_pass("ConvertLayout", lambda mod: _convert_module(mod, desired))
 
 
 def _checked(desired_layouts: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
@@ -54,16 +56,40 @@ def _checked(desired_layouts: Mapping[str, Sequence[str]]) -> dict[str, list[str
     return desired
 
 
-def _convert(graph: Graph, desired: Mapping[str, list[str]]) -> relay.Expr:
-    if not desired or not graph.calls(*desired):
+def _convert_module(mod: tvm.IRModule, desired: _Desired) -> tvm.IRModule:
+    foreign = has_foreign_rounding(mod)
+    if not (foreign and _packs_qnn_convolutions(mod, desired)):
+        return rewrite_functions(mod, lambda graph: _convert(graph, desired, {}, not foreign))
+    # No qnn operator runs on packed channels, and only this pass knows the model's rounding.
+    mod = tvm.get_global_func(PREFIX + "LowerQuantized")()(mod)
+    lowered = {name[1:]: layouts for name, layouts in desired.items() if name.startswith("qnn.")}
+    return rewrite_functions(mod, lambda graph: _convert(graph, desired, lowered, True))
+
+
+def _packs_qnn_convolutions(mod: tvm.IRModule, desired: _Desired) -> bool:
+    layouts = desired.get("qnn.conv2d")
+    if layouts is None or not _PACKED.fullmatch(layouts[0]):
+        return False
+    for _, function in open_functions(mod):
+        for op in Dataflow(Graph(function.body)).operations[:-1]:
+            if op.name == "qnn.conv2d" and op.is_readable:
+                with relay.transform.LayoutConfig():
+                    return Consultation(op, layouts, packing=True).is_unfit_to_pack()
+    return False
+
+
+def _convert(graph: Graph, desired: _Desired, lowered: _Desired, may_expand: bool) -> relay.Expr:
+    """`lowered` has the layouts for integer operators that were qnn operators."""
+    if not desired or not graph.calls(*desired, *lowered):
         return graph.result.expr
     flow = Dataflow(graph)
     pinned = {}
     for op in flow.operations[:-1]:
-        if op.name in desired and op.is_readable:
-            what = f"cannot convert {op.name} to {desired[op.name]}"
+        was_qnn = op.name in lowered and op.is_readable and "int" in op.results[0].dtype
+        if op.is_readable and (layouts := (lowered if was_qnn else desired).get(op.name)):
+            what = f"cannot convert {op.name} to {layouts}"
             with explained(what, "Ask for layouts that the operator supports."):
-                variant = _asked_variant(op, desired[op.name])
+                variant = _asked_variant(op, layouts, ask_hook=not was_qnn)
             if variant is not None:
                 pinned[op] = [variant]
     following = followers(flow, pinned)
@@ -73,12 +99,12 @@ def _convert(graph: Graph, desired: Mapping[str, list[str]]) -> relay.Expr:
         follows = op in following and op not in pinned and RULES[op.name].computes
         return PREFERENCE if follows and variant.emit is None else 0
 
-    return place_layouts(flow, Goal(pinned, surcharge=parts_from_leader))
+    return place_layouts(flow, Goal(pinned, surcharge=parts_from_leader, may_expand=may_expand))
 
 
-def _asked_variant(op: Operation, layouts: list[str]) -> Variant | None:
+def _asked_variant(op: Operation, layouts: list[str], *, ask_hook: bool) -> Variant | None:
     packed = _PACKED.fullmatch(layouts[0])
-    if has_hook(op) and len(op.operands) == len(op.node.inputs):
+    if ask_hook and has_hook(op) and len(op.operands) == len(op.node.inputs):
         consultation = Consultation(op, layouts, packing=packed is not None)
         if packed is None or not consultation.is_unfit_to_pack():
             return consultation.variant()

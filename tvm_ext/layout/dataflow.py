@@ -79,10 +79,10 @@ class Operation:
         old = self.node.expr
         attrs = old.attrs
         if changes:
-            fields = {key: changes[key] if key in changes else attrs[key] for key in self.attrs}
             is_dict = isinstance(attrs, tvm.ir.DictAttrs)
+            fields = {key: attrs[key] if is_dict else getattr(attrs, key) for key in self.attrs}
             type_key = "DictAttrs" if is_dict else repr(attrs).partition("(")[0]
-            attrs = tvm.ir.make_node(type_key, **fields)
+            attrs = tvm.ir.make_node(type_key, **fields | changes)
         return relay.Call(old.op, list(arguments), attrs, None, old.span)
 
     def spanned(self, call: relay.Call) -> relay.Call:

@@ -65,6 +65,7 @@ class Goal:
     dissolve: Sequence[Operation] = ()  # transforms whose layouts are tried on their neighbours
     surcharge: Callable[[Operation, Variant], int] = lambda op, variant: 0
     may_pad: bool = True
+    may_expand: bool = True
 
 
 @dataclass(frozen=True)
@@ -164,7 +165,7 @@ class _Search:
         if isinstance(variant, Refusal):
             self.refusals.setdefault(op, variant)
             return None
-        if variant is None:
+        if variant is None or (isinstance(variant.emit, Expansion) and not self._goal.may_expand):
             return None
         # Dropping a transform that moves nothing is a new way, even between the same layouts.
         rivals = known[1:] if op.name in TRANSFORMS else known

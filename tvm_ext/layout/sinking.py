@@ -1,5 +1,7 @@
 """Moving, merging and cancelling the transforms that a module already has."""
 
+from functools import partial
+
 import tvm
 from tvm import relay
 
@@ -8,6 +10,7 @@ from tvm_ext.base.passes import module_pass, open_functions, registered, rewrite
 from tvm_ext.layout.dataflow import Dataflow
 from tvm_ext.layout.planning import Goal, modelled_cost, written_transforms
 from tvm_ext.layout.rewriting import place_layouts
+from tvm_ext.layout.rules.quantized import has_foreign_rounding
 from tvm_ext.layout.rules.views import TRANSFORMS
 
 
@@ -26,8 +29,9 @@ def SinkLayoutTransforms() -> tvm.transform.Pass:
 def _sink(mod: tvm.IRModule) -> tvm.IRModule:
     # The limit on variants can hide a move until others are done, so repeat while it pays.
     cost = _cost(mod)
+    step = partial(_sink_once, may_expand=not has_foreign_rounding(mod))
     while any(cost):
-        moved = typed(rewrite_functions(mod, _sink_once))
+        moved = typed(rewrite_functions(mod, step))
         if moved is mod or (new_cost := _cost(moved)) >= cost:
             break
         mod, cost = moved, new_cost
@@ -40,8 +44,9 @@ def _cost(mod: tvm.IRModule) -> tuple[int, int]:
     return sum(map(modelled_cost, flows)), sum(len(written_transforms(flow)) for flow in flows)
 
 
-def _sink_once(graph: Graph) -> relay.Expr:
+def _sink_once(graph: Graph, may_expand: bool) -> relay.Expr:
     if not graph.calls(*TRANSFORMS):
         return graph.result.expr
     flow = Dataflow(graph)
-    return place_layouts(flow, Goal(dissolve=written_transforms(flow), may_pad=False))
+    goal = Goal(dissolve=written_transforms(flow), may_pad=False, may_expand=may_expand)
+    return place_layouts(flow, goal)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import tvm
 from tvm import relay
 
-from tvm_ext.base.graph import Graph, Kind, address
-from tvm_ext.base.passes import typed
+from tvm_ext.base.graph import Graph
+from tvm_ext.base.passes import open_functions
+from tvm_ext.base.quantization import Arithmetic, arithmetic_of
 from tvm_ext.layout.dataflow import Operation, Value
 from tvm_ext.layout.layouts import Layout
 from tvm_ext.layout.rules.elementwise import aligned, broadcast_axes
@@ -42,6 +43,16 @@ _TABLES = (
 )
 
 
+def has_foreign_rounding(mod: tvm.IRModule) -> bool:
+    """Whether qnn operators round as LiteRT or ONNX does, which an expansion would not keep."""
+    return any(
+        str(node.op).startswith("qnn.")
+        for _, function in open_functions(mod)
+        if arithmetic_of(function) is not Arithmetic.TVM
+        for node in Graph(function.body).calls()
+    )
+
+
 def _per_tensor(parameters: Sequence[Value]) -> bool:
     return all(value.shape in ((), (1,)) for value in parameters)
 
@@ -58,16 +69,9 @@ def quantize(op: Operation) -> Relation | Refusal:
     axis = op.attrs["axis"] % data.rank
 
     def lowered(*arguments: relay.Expr) -> list[relay.Expr]:
-        call = op.call(arguments)
-        variables = relay.analysis.free_vars(call)
-        mod = typed(tvm.IRModule.from_expr(relay.Function(variables, call)))
-        function = relay.qnn.transform.CanonicalizeOps()(mod)["main"]
-        own = dict(zip(map(address, function.params), variables, strict=True))
-        return [
-            Graph(function.body).rewrite(
-                lambda node, _: own[address(node.expr)] if node.kind is Kind.VAR else None
-            )
-        ]
+        call = op.node.expr
+        types = [*(argument.checked_type for argument in call.args), call.checked_type]
+        return [call.op.get_attr("FTVMQnnCanonicalize")(call.attrs, list(arguments), types)]
 
     def plan(frame: Layout) -> Emitter | Expansion | Refusal:
         if all(not value.rank for value in parameters):
