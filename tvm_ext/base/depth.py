@@ -8,7 +8,8 @@ import tvm
 from tvm import relay
 
 from tvm_ext.base.errors import Error
-from tvm_ext.base.graph import Graph, Kind, Node
+from tvm_ext.base.graph import Graph, Kind, Node, address
+from tvm_ext.base.lets import let_values
 
 # Stack bytes per level of a graph, measured on TVM 0.19 for x86-64 and rounded up. Type inference
 # does not recurse, but post_order_visit takes 227 and freeing a graph with skip connections 169.
@@ -47,7 +48,7 @@ def _require(mod: tvm.IRModule, bytes_per_level: int, verb: str) -> None:
 
 
 def _depth(callee: relay.Expr, mod: tvm.IRModule, known: dict[str, int]) -> int:
-    """The longest path through a function, with those that it calls counted as inlined."""
+    """The longest path through a function, with its callees and lets counted as inlined."""
     if isinstance(callee, relay.GlobalVar):
         name = str(callee.name_hint)
         if name not in known:
@@ -56,9 +57,13 @@ def _depth(callee: relay.Expr, mod: tvm.IRModule, known: dict[str, int]) -> int:
         return known[name]
     if not isinstance(callee, relay.Function):
         return 0
+    graph = Graph(callee.body)
+    bound = let_values(graph)
     depths: dict[Node, int] = {}
-    for node in Graph(callee.body).nodes:
+    for node in graph.nodes:
         below = [depths[source] for source in node.inputs]
+        if node.kind is Kind.VAR and address(node.expr) in bound:
+            below = [depths.get(bound[address(node.expr)], 0)]
         if node.kind is Kind.CALL and node.op is None:
             own = 1 + _depth(node.expr.op, mod, known)
         elif isinstance(node.expr, relay.If | relay.Match | relay.Function):

@@ -11,11 +11,12 @@ import tvm
 from tvm import relay
 
 from tvm_ext.base.graph import Graph, Kind, Node, address
+from tvm_ext.base.lets import let_values
 from tvm_ext.base.passes import rewrite_functions
 from tvm_ext.base.static import is_static
 from tvm_ext.simplify import terms
 from tvm_ext.simplify.folding import Folder
-from tvm_ext.simplify.inlining import let_values, used_by_callees
+from tvm_ext.simplify.inlining import used_by_callees
 from tvm_ext.simplify.rule import Rule, by_root
 from tvm_ext.simplify.sharing import ConstantPool, Subexpressions, scopes
 from tvm_ext.simplify.terms import Term

@@ -4,6 +4,7 @@ import tvm
 from tvm import relay
 
 from tvm_ext.base.graph import Graph, Kind, Node, address, is_sealed, same
+from tvm_ext.base.lets import let_values
 from tvm_ext.base.passes import open_functions, rewrite_functions
 from tvm_ext.simplify.effects import is_stateful
 
@@ -39,12 +40,6 @@ def flatten(mod: tvm.IRModule) -> tvm.IRModule:
     kept = {name: function for name, function in mod.functions.items() if name.name_hint in needed}
     attrs = mod.attrs if mod.attrs is not None and len(mod.attrs.keys()) else None
     return tvm.IRModule(kept, dict(mod.type_definitions.items()), attrs, mod.global_infos)
-
-
-def let_values(graph: Graph) -> dict[int, Node]:
-    """The node that each `let` binds, by the address of its variable."""
-    lets = [node for node in graph.nodes if isinstance(node.expr, relay.Let)]
-    return {address(node.expr.var): node.inputs[0] for node in lets}
 
 
 def used_by_callees(graph: Graph) -> set[int]:

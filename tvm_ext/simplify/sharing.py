@@ -77,9 +77,6 @@ def _attributes(term: Term) -> Hashable:
         return term.index
     if term.op in RESHAPES and term.is_static:
         return term.type  # however the shape is spelled
-    attrs = term.template.expr.attrs if term.op and term.template else None
-    if attrs is not None and not isinstance(attrs, tvm.ir.Attrs):
-        return address(attrs)  # TVM's Python side does not know their class
     return term.op, _exactly(tuple(term.attrs.items()))
 
 

@@ -126,7 +126,8 @@ def call(make: Callable[..., Any], *inputs: Term, result: Type = None, **attrs: 
     expr = make(*(relay.Var("input") for _ in inputs), **attrs)
     if isinstance(expr, relay.expr.TupleWrapper):
         expr = expr.astuple()
-    made = Term(Kind.CALL, inputs, str(expr.op.name), None, Node(expr, Kind.CALL, ()))
+    op = str(expr.op.name)
+    made = Term(Kind.CALL, inputs, op, None, Node(expr, Kind.CALL, (), op))
     if result is not None:
         made.type = result
     return made
