@@ -162,14 +162,16 @@ def pad(x: Tensor, pads: Pads, value: Any = 0, mode: str = "constant") -> Tensor
     """NumPy's `pad`. Negative amounts crop."""
     if len(pads) != x.rank:
         raise Error(f"{len(pads)} pairs of pads do not fit a tensor with {x.rank} axes")
-    crops = {
-        axis: slice(max(-before, 0), min(after, 0) or None)
-        for axis, (before, after) in enumerate(pads)
-    }
-    x, pads = sliced(x, crops), [(max(before, 0), max(after, 0)) for before, after in pads]
-    limits.check_shape([extent + sum(pair) for extent, pair in zip(x.shape, pads, strict=True)])
+    shape = [extent + sum(pair) for extent, pair in zip(x.shape, pads, strict=True)]
+    limits.check_shape(shape)
+    crops = [slice(max(-before, 0), min(after, 0) or None) for before, after in pads]
+    x = sliced(x, dict(enumerate(crops)))
+    pads = [(max(before, 0), max(after, 0)) for before, after in pads]
     if mode == "constant":
-        return emit(relay.nn.pad, x, pads, x.like(value).reshape()) if np.any(pads) else x
+        fill = x.like(value).reshape()
+        if not x.size:
+            return broadcast(fill, shape)
+        return emit(relay.nn.pad, x, pads, fill) if np.any(pads) else x
     for axis, pair in enumerate(pads):
         if any(pair):
             limits.check_shape([sum(pair)], elements=limits.MADE_ELEMENTS)
@@ -183,7 +185,10 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None, out_dtype: str 
     if x.shape[-1] != depth:
         raise Error(f"rows of {x.shape[-1]} values cannot be multiplied with rows of {depth}")
     rows = x.reshape(math.prod(x.shape[:-1]), depth)
-    product = emit(relay.nn.dense, rows, weight, units, out_dtype)
+    if depth:
+        product = emit(relay.nn.dense, rows, weight, units, out_dtype)
+    else:
+        product = broadcast(Tensor.of(0, out_dtype or x.dtype), (rows.shape[0], units))
     return (product if bias is None else product + bias).reshape(*x.shape[:-1], units)
 
 
@@ -197,6 +202,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return squeeze(matmul(a.reshape(1, -1), b), [-2])
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     result = (*batch, a.shape[-2], b.shape[-1])
+    if not a.shape[-1] + b.shape[-2]:
+        return broadcast(a.like(0), result)
     if b.array is not None and math.prod(b.shape[:-2]) == 1:
         return matmul(a, b.reshape(*b.shape[-2:])).reshape(*result)
     if a.shape[-1] != b.shape[-2]:

@@ -108,6 +108,8 @@ class Tensor:
             return Tensor.of(self.array.astype(dtype))
         if dtype == "bool":  # TVM's cast takes NaN for false
             return emit(relay.logical_not, emit(relay.equal, self, self.like(0)))
+        if (self.dtype, dtype) == ("float64", "float16"):  # TVM's runtime gets that one wrong
+            return self.astype("float32").astype(dtype)
         return emit(relay.cast, self, supported(dtype))
 
     def reshape(self, *shape: int) -> Tensor:

@@ -62,9 +62,8 @@ def _layer_before(node: Node, scale: np.ndarray) -> Node | None:
 
 
 def _product_of_scales(layer: Node) -> np.ndarray:
-    x, _, _, _, scale, weight_scale = layer.inputs
-    in_float32 = dtype_of(x) == "uint8" and layer.op == "qnn.conv2d"
-    return scale.value.astype("float32" if in_float32 else "float64") * weight_scale.value
+    *_, scale, weight_scale = layer.inputs
+    return scale.value.astype("float64") * weight_scale.value
 
 
 def _mean(site: Site, mean: Node, real: np.ndarray, zero_in: int, zero_out: int) -> relay.Expr:

@@ -78,6 +78,8 @@ def average_pool(node: Node, x: Tensor) -> Tensor:
     counted = bool(node.get("count_include_pad"))
     overhang = np.maximum(np.subtract(window.after, stated.after), 0).tolist()
     if counted and any(overhang):  # the stated pads count, but what ceil_mode adds does not
+        if max(window.dilations) > 1:  # ONNX Runtime and the standard's own test disagree here
+            raise Error("ceil_mode with count_include_pad and dilations is not supported")
         after = np.minimum(window.after, stated.after).tolist()
         x = arrays.pad(x, [(0, 0), (0, 0), *zip(window.before, after, strict=True)])
         window = replace(window, image=x.shape[2:], before=[0] * len(after), after=overhang)

@@ -60,6 +60,6 @@ def fourier_transform(
     along = x.axis(axis.value.item() if axis else node.get("axis", -2))
     extra = length.value.item() - x.shape[along] if length else 0
     x = arrays.pad(x, [(0, extra * (other == along)) for other in range(x.rank)])
-    # TVM wants a batch axis in front.
-    (result,) = _stock(node, arrays.unsqueeze(x, [0]), axis=along + 1)
-    return (arrays.squeeze(result, [0]),)
+    # TVM wants a batch axis in front, and its angles are too coarse in float32.
+    (result,) = _stock(node, arrays.unsqueeze(x, [0]).astype("float64"), axis=along + 1)
+    return (arrays.squeeze(result, [0]).astype(x.dtype),)

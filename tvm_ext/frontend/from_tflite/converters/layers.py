@@ -185,6 +185,16 @@ def quantized_average_pool(op: Operator, x: Tensor) -> Tensor | None:
     return scales.fused(op, pooled)
 
 
+@converts(REAL, "LOCAL_RESPONSE_NORMALIZATION")
+def local_response_normalization(op: Operator, x: Tensor) -> Tensor:
+    size = 2 * min(op.option("Radius"), x.shape[3]) + 1
+    if size < 1:
+        raise Error("its radius must not be negative")
+    return emit(
+        relay.nn.lrn, x, size, 3, op.option("Bias"), op.option("Alpha") * size, op.option("Beta")
+    )
+
+
 @converts(REAL, "RESIZE_BILINEAR")
 def resize_bilinear(op: Operator, x: Tensor, size: Tensor) -> Tensor:
     if min(size.ints()) < 1:
