@@ -39,6 +39,12 @@ def random_steps(seed, size, count, reach=6):
     return steps
 
 
+def plain_graph(steps):
+    """The inputs and the target of each step, as the solvers take them."""
+    owner = {op: name for name, supported in SUPPORT.items() for op in supported}
+    return [sorted(set(sources) - {-1}) for _, sources in steps], [owner.get(op) for op, _ in steps]
+
+
 def to_module(steps):
     x = relay.var("x", shape=(4,))
     values = {-1: x}

@@ -20,7 +20,7 @@ def connected_regions(problem: Problem) -> Regions:
         problem.targets[::-1],
     )
     latest = [[last - node for node in reversed(nodes)] for nodes in fewest_regions(backwards)]
-    starts = (fewest_regions(problem), latest[::-1], [])
+    starts: list[Regions] = [fewest_regions(problem), latest[::-1], []]
     return min((_merge_neighbours(problem, pieces(problem, start)) for start in starts), key=len)
 
 
@@ -110,7 +110,8 @@ class _Groups:
     def _between(self, start: int, end: int, edges: dict[int, set[int]]) -> list[int] | None:
         """What `start` reaches without passing `end`'s position; None if that leads to `end`."""
         low, high = sorted((self.position[start], self.position[end]))
-        seen, stack = set(), [start]
+        seen: set[int] = set()
+        stack = [start]
         while stack:
             for group in edges[stack.pop()]:
                 if group not in seen and low < self.position[group] < high:

@@ -1,11 +1,8 @@
 """Deciding where each call of a function runs."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-
-import tvm
-from tvm import relay
 
 from tvm_ext.base.errors import Error, explained
 from tvm_ext.base.graph import Graph, Node
@@ -18,7 +15,11 @@ from tvm_ext.partition.regions import Region
 from tvm_ext.partition.targets import Target
 
 # Sending calls back can let the rest group better. After so many rounds, refusals are final.
-_REGROUPINGS = 4
+_REGROUPINGS = 6
+# Weighing each unrelated part of a region costs a pass over the region.
+_MOST_PARTS_TO_WEIGH = 64
+
+_Candidates = list[tuple[Region, list[list[Node]]]]  # each region with its connected parts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,25 +40,25 @@ class Placement:
 def place(graph: Graph, targets: Sequence[Target], rules: Rules) -> Placement:
     placement = Placement(graph)
     chosen = _choose_targets(placement, targets, rules)
-    by_name = {target.name: target for target in targets}
     for scope in scopes(graph):
         for rounds_left in reversed(range(_REGROUPINGS)):
-            grouped, refused = _group(scope, chosen, by_name, rules)
-            regions = [Region(by_name[chosen[calls[0]]], calls, graph.result) for calls in grouped]
-            accepted = []
-            for region in regions:
-                if objections := _objections(region, rules.cost):
-                    if not rounds_left:
-                        whole = f"{region.target.name}: part of its region was refused"
-                        objections = dict.fromkeys(region.calls, whole) | objections
-                    refused |= objections
-                else:
-                    accepted.append(region)
-            placement.host |= refused
-            placement.returned.update(refused)
-            for node in refused:
-                del chosen[node]
-            if len(accepted) == len(regions):
+            candidates = _group(scope, chosen, graph, rules)
+            # Cheap objections go first, so that no compiler is run on a region that will change.
+            refused = _slight_calls(candidates)
+            if rules.cost and not (refused and rounds_left):
+                refused = _unprofitable_calls(candidates, rules.cost) | refused
+            if not (refused and rounds_left):
+                refused |= {c: why for r, _ in candidates for c, why in r.objections().items()}
+            accepted = [r for r, _ in candidates if refused.keys().isdisjoint(r.calls)]
+            if not rounds_left:
+                spoilt = (r for r, _ in candidates if not refused.keys().isdisjoint(r.calls))
+                refused = {
+                    c: "part of its region was refused" for r in spoilt for c in r.calls
+                } | refused
+            for node, reason in refused.items():
+                placement.host[node] = f"{chosen.pop(node).name}: {reason}"
+                placement.returned.add(node)
+            if not refused:
                 break
         placement.regions.extend(accepted)
     return placement
@@ -65,7 +66,7 @@ def place(graph: Graph, targets: Sequence[Target], rules: Rules) -> Placement:
 
 def _choose_targets(
     placement: Placement, targets: Sequence[Target], rules: Rules
-) -> dict[Node, str]:
+) -> dict[Node, Target]:
     chosen = {}
     annotated = already_annotated(placement.graph)
     for node in placement.graph.calls():
@@ -75,7 +76,7 @@ def _choose_targets(
         for target in targets:
             if (reason := target.refusal(node)) is None:
                 if node.inputs or not rules.needs_input:
-                    chosen[node] = target.name
+                    chosen[node] = target
                     break
                 placement.returned.add(node)
                 reason = "an annotation cannot mark a call without arguments"
@@ -85,50 +86,47 @@ def _choose_targets(
     return chosen
 
 
-def _group(
-    scope: Scope, chosen: dict[Node, str], targets: dict[str, Target], rules: Rules
-) -> tuple[list[list[Node]], dict[Node, str]]:
-    """The regions of a scope, and the calls that are too slight to offload by themselves."""
+def _group(scope: Scope, chosen: dict[Node, Target], graph: Graph, rules: Rules) -> _Candidates:
     nodes = list(scope.sources)
-    slight: dict[Node, str] = {}
-    solve = connected_regions if rules.connected else fewest_regions
-    for _ in range(_REGROUPINGS):
-        problem = scope.problem({n: chosen[n] for n in nodes if n in chosen and n not in slight})
-        regions = solve(problem)
-        found = dict(_slight_calls(nodes, pieces(problem, regions), chosen, targets))
-        slight |= found
-        if not found:
-            break
-    kept = ([nodes[i] for i in region if nodes[i] not in slight] for region in regions)
-    return [calls for calls in kept if calls], slight
+    problem = scope.problem({node: chosen[node].name for node in nodes if node in chosen})
+    return [
+        (
+            Region(chosen[nodes[group[0]]], [nodes[index] for index in group], graph.result),
+            [[nodes[index] for index in part] for part in pieces(problem, [group])],
+        )
+        for group in (connected_regions if rules.connected else fewest_regions)(problem)
+    ]
 
 
-def _slight_calls(
-    nodes: list[Node], parts: list[list[int]], chosen: dict[Node, str], targets: dict[str, Target]
-) -> Iterator[tuple[Node, str]]:
-    for part in parts:
-        target = targets[chosen[nodes[part[0]]]]
-        if not any(target.is_worthwhile(nodes[index]) for index in part):
-            reason = f"{target.name}: taken only next to a heavier operator"
-            yield from ((nodes[index], reason) for index in part)
+def _slight_calls(candidates: _Candidates) -> dict[Node, str]:
+    return {
+        call: "taken only next to a heavier operator"
+        for region, parts in candidates
+        for part in parts
+        if not any(map(region.target.is_worthwhile, part))
+        for call in part
+    }
 
 
-def _objections(region: Region, cost: Cost | None) -> dict[Node, str]:
-    name = region.target.name
-    if cost is not None:
-        remedy = "Make it return a number for every region."
-        with explained(f'the placement cost failed on a region of "{name}"', remedy):
-            extra = float(cost(region.summary))
-        if math.isnan(extra):
-            raise Error(f'the placement cost is NaN for a region of "{name}". {remedy}')
+def _unprofitable_calls(candidates: _Candidates, cost: Cost) -> dict[Node, str]:
+    refused: dict[Node, str] = {}
+    for whole, parts in candidates:
+        region, extra = whole, _priced(whole, cost)
+        for part in parts if len(parts) <= _MOST_PARTS_TO_WEIGH else ():
+            rest = region.without(set(part))
+            if rest.calls and (cheaper := _priced(rest, cost)) < extra:
+                refused |= dict.fromkeys(part, "it does not repay its transfers")
+                region, extra = rest, cheaper
         if extra >= 0:
-            reason = (
-                f"{name}: its region does not repay its transfers and launch (cost {extra:.3g})"
-            )
-            return dict.fromkeys(region.calls, reason)
-    verdicts = region.target.review(lambda: _typed(region.function()))
-    return {region.calls[position]: f"{name}: {why}" for position, why in verdicts.items()}
+            reason = f"its region does not repay its transfers and launch (cost {extra:.3g})"
+            refused |= dict.fromkeys(region.calls, reason)
+    return refused
 
 
-def _typed(function: relay.Function) -> relay.Function:
-    return relay.transform.InferType()(tvm.IRModule.from_expr(function))["main"]
+def _priced(region: Region, cost: Cost) -> float:
+    name, remedy = region.target.name, "Make it return a number for every region."
+    with explained(f'the placement cost failed on a region of "{name}"', remedy):
+        extra = float(cost(region.summary))
+    if math.isnan(extra):
+        raise Error(f'the placement cost is NaN for a region of "{name}". {remedy}')
+    return extra

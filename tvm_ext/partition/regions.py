@@ -1,15 +1,15 @@
 """A region of a graph: what crosses its border, and the function that computes it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import tvm
 from tvm import relay
 
 from tvm_ext.base.findings import layer_name
-from tvm_ext.base.graph import Kind, Node, TensorType
+from tvm_ext.base.graph import Graph, Kind, Node, TensorType, address
 from tvm_ext.partition import cost
 from tvm_ext.partition.dataflow import leaves
 from tvm_ext.partition.inline import operators
@@ -23,6 +23,10 @@ class Region:
     target: Target
     calls: list[Node]  # in the order of the graph
     result: Node  # of the whole graph
+    _operators: dict[Node, list[cost.Operator]] = field(default_factory=dict)  # for each call
+
+    def without(self, calls: Collection[Node]) -> "Region":
+        return replace(self, calls=[call for call in self.calls if call not in calls])
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -68,16 +72,33 @@ class Region:
             return relay.Function(params, results[0], self.output_types[0])
         return relay.Function(params, relay.Tuple(results), relay.TupleType(self.output_types))
 
+    def objections(self) -> dict[Node, str]:
+        """The calls that the target, seeing the whole function, sends back after all, and why."""
+        verdicts = self.target.review(self._typed_function)
+        if not verdicts:
+            return {}
+        # The function's graph may list the calls in another order; each has its own composite.
+        by_callee = {address(call.expr.op): call for call in self.calls}
+        listed = Graph(self.function().body).calls()
+        return {by_callee[address(listed[i].expr.op)]: reason for i, reason in verdicts.items()}
+
+    def _typed_function(self) -> relay.Function:
+        return relay.transform.InferType()(tvm.IRModule.from_expr(self.function()))["main"]
+
     @cached_property
     def output_types(self) -> list[relay.Type]:
         return [t for node in self.outputs for t in _tensor_types(node.expr.checked_type)]
 
     @cached_property
     def summary(self) -> cost.Region:
-        inner = (operator for call in self.calls for operator in operators(call))
+        for call in self.calls:
+            if call not in self._operators:
+                self._operators[call] = [
+                    cost.Operator(str(n.op), layer_name(n), _work(n)) for n in operators(call)
+                ]
         return cost.Region(
             self.target.name,
-            tuple(cost.Operator(str(n.op), layer_name(n), _work(n)) for n in inner),
+            tuple(operator for call in self.calls for operator in self._operators[call]),
             input_bytes=sum(t.size_bytes for node in self.inputs for t in _sizes(node)),
             output_bytes=sum(t.size_bytes for node in self.outputs for t in _sizes(node)),
         )
@@ -86,7 +107,7 @@ class Region:
 def operand(node: Node, built: Mapping[Node, relay.Expr]) -> relay.Expr:
     """The new form of an argument. Tuple literals are made afresh, and constants are shared."""
     if node.kind is Kind.TUPLE:
-        return node.with_inputs([operand(field, built) for field in node.inputs])
+        return node.with_inputs([operand(member, built) for member in node.inputs])
     return node.expr if node.kind is Kind.CONSTANT else built[node]
 
 
@@ -97,8 +118,8 @@ def tensors(value: relay.Expr, value_type: relay.Type) -> Iterator[relay.Expr]:
         return
     for index, field_type in enumerate(value_type.fields):
         is_literal = isinstance(value, relay.Tuple)
-        field = value.fields[index] if is_literal else relay.TupleGetItem(value, index)
-        yield from tensors(field, field_type)
+        member = value.fields[index] if is_literal else relay.TupleGetItem(value, index)
+        yield from tensors(member, field_type)
 
 
 def assembled(value_type: relay.Type, tensor: Callable[[relay.Type], relay.Expr]) -> relay.Expr:

@@ -5,7 +5,7 @@ This code is there to check a whole model, so it is compiled quickly rather than
 
 import tvm
 from tvm import relay, te
-from tvm.relay.backend.te_compiler import lower_call
+from tvm.relay.backend.te_compiler import select_implementation
 
 from tvm_ext.backends.backend import walk_region
 from tvm_ext.base import stock
@@ -33,7 +33,11 @@ def compile_reference(region: relay.Function, host: tvm.target.Target) -> tvm.ru
             elif node.kind is Kind.CONSTANT:
                 operands = [_constant(node, constants)]
             elif node.kind is Kind.CALL:
-                operands = list(lower_call(node.expr, operands, plain).outputs)
+                op, attrs, result = node.expr.op, node.expr.attrs, node.expr.checked_type
+                chosen = select_implementation(
+                    op, attrs, operands, result, plain, use_autotvm=False
+                )
+                operands = list(chosen[1])
             elif node.kind is Kind.ITEM:
                 operands = [operands[node.index]]
             tensors[node] = operands
