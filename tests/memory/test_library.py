@@ -133,6 +133,15 @@ def test_float_and_vector_lets_compile():
     np.testing.assert_allclose(y, np.where(x > 0, (x + x[0]) ** 2, x), rtol=1e-6)
 
 
+def test_integer_division_by_a_tensor_compiles():
+    divisors = np.int8([3, -3, 7, -50])
+    built = build(
+        relay.floor_divide(relay.var("x", shape=(2, 4), dtype="int8"), relay.const(divisors))
+    )
+    inputs = random_inputs(built.mod)
+    np.testing.assert_equal(run(built.library, inputs), [inputs["x"] // divisors])
+
+
 def test_an_error_in_a_kernel_reaches_the_caller():
     x = te.placeholder((4,))
     y = te.extern((4,), [x], lambda *_: tir.call_packed("no.such.function"), dtype="float32")

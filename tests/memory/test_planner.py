@@ -131,6 +131,18 @@ def test_a_piece_with_two_different_neighbours_is_copied_for_one():
     assert reasons(plan) == ["the piece already lies beside other tensors"]
 
 
+@pytest.mark.parametrize(("layers", "copies"), [(2, 0), (1, 1)])
+def test_a_branch_replaces_the_half_that_it_has_finished_reading(layers, copies):
+    b = Builder()
+    whole = b.compute(256, b.input(64))
+    branch = b.view(whole, 128, 128)
+    for _ in range(layers):
+        branch = b.compute(128, branch)
+    plan = planned(b.program(b.compute(64, b.join(b.view(whole, 0, 128), branch))))
+    assert len(reasons(plan)) == copies
+    assert plan.last_reads[whole] == len(plan.steps) - 1 - copies
+
+
 def test_the_dead_part_of_a_split_tensor_is_reused():
     b = Builder()
     whole = b.compute(1024, b.input(64))

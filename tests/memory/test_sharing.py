@@ -95,6 +95,18 @@ def test_unaligned_parts_are_copied():
     assert built.copy_reasons == ["its offset is no multiple of 64 bytes"] * 2
 
 
+def test_empty_tensors():
+    x, empty = relay.var("x", shape=(2, 16)), relay.var("empty", shape=(0, 16))
+    nothing = relay.strided_slice(barrier(x), [1], [1])
+    outputs = [
+        relay.concatenate([empty, nothing], 0),
+        relay.concatenate([-nothing, barrier(-x)], 0),
+    ]
+    built = build(relay.Tuple(outputs))
+    inputs = random_inputs(built.mod)
+    np.testing.assert_equal(run(built.library, inputs), [inputs["empty"], np.sort(-inputs["x"])])
+
+
 def test_only_elementwise_reads_are_overwritten():
     x = relay.var("x", shape=(16, 16))
     a, b = barrier(x), barrier(-x)

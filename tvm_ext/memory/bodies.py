@@ -29,8 +29,7 @@ class Body:
         workspaces: dict[tir.Var, int] = {}
 
         def hoist(node: tir.Stmt) -> tir.Stmt | None:
-            size = _allocation_bytes(node) if isinstance(node, tir.Allocate) else None
-            if size is None or _ON_STACK in node.annotations:
+            if not isinstance(node, tir.Allocate) or (size := _heap_bytes(node)) is None:
                 return None
             if size < _SMALL_BYTES:
                 return _on_stack(node)
@@ -38,12 +37,10 @@ class Body:
             return node.body
 
         def keep_private(node: tir.Stmt) -> tir.Stmt | None:
-            if isinstance(node, tir.For) and node.kind == tir.ForKind.PARALLEL:
-                return transform(node, _on_stack, "tir.Allocate")
-            return None
+            return transform(node, _on_stack, "tir.Allocate") if _starts_threads(node) else None
 
         statement = tir.stmt_functor.ir_transform(
-            function.body, keep_private, hoist, ["tir.For", "tir.Allocate"]
+            function.body, keep_private, hoist, ["tir.For", "tir.AttrStmt", "tir.Allocate"]
         )
         tensors = [function.buffer_map[parameter].data for parameter in function.params]
         return Body(name, (*tensors, *workspaces), statement, tuple(workspaces.values()))
@@ -101,8 +98,17 @@ def transform(statement: tir.Stmt, rule: Callable, *kinds: str) -> tir.Stmt:
     return tir.stmt_functor.ir_transform(statement, None, rule, list(kinds))
 
 
-def _allocation_bytes(node: tir.Allocate) -> int | None:
-    if not all(isinstance(extent, tir.IntImm) for extent in node.extents):
+def _starts_threads(node: tir.Stmt) -> bool:
+    if isinstance(node, tir.AttrStmt):
+        return node.attr_key == "pragma_parallel_launch_point"
+    return isinstance(node, tir.For) and node.kind == tir.ForKind.PARALLEL
+
+
+def _heap_bytes(node: tir.Allocate) -> int | None:
+    """The size of an allocation, unless it varies or is on the stack already."""
+    if _ON_STACK in node.annotations or not all(
+        isinstance(extent, tir.IntImm) for extent in node.extents
+    ):
         return None
     elements = math.prod(extent.value for extent in node.extents)
     return TensorType((elements,), str(node.dtype)).size_bytes
@@ -110,8 +116,8 @@ def _allocation_bytes(node: tir.Allocate) -> int | None:
 
 def _on_stack(node: tir.Allocate) -> tir.Stmt | None:
     """What is too large for a thread's stack stays with TVM's workspace pool."""
-    size = _allocation_bytes(node)
-    if size is None or size > _STACK_LIMIT_BYTES or _ON_STACK in node.annotations:
+    size = _heap_bytes(node)
+    if size is None or size > _STACK_LIMIT_BYTES:
         return None
     annotations = {**node.annotations, _ON_STACK: tir.const(True)}
     return tir.Allocate(

@@ -4,6 +4,7 @@ An entry point loads the data pointers of its node's tensors, adds the planned o
 the body. It checks no arguments: the graph that calls it was made together with it.
 """
 
+import functools
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -126,18 +127,29 @@ def _without_value_lets(statement: tir.Stmt) -> tir.Stmt:
     return tir.stmt_functor.substitute(statement, loads) if loads else statement
 
 
+@functools.cache
+def _packed_parameters() -> list[tir.Var]:
+    """The C signature of a packed function. Like `_data`, all entry points share it, for speed."""
+    names = ("arguments", "codes", "count", "result", "result_code", "resource")
+    return [tir.Var(name, "int32" if name == "count" else "handle") for name in names]
+
+
+@functools.cache
+def _data(argument: int) -> tuple[tir.PrimExpr, tir.Buffer]:
+    """The data pointer of a tensor argument, and a buffer of bytes that can be bound to it."""
+    tensor = tir.tvm_struct_get(_packed_parameters()[0], argument, _VALUE_CONTENT, "handle")
+    return tir.tvm_struct_get(tensor, 0, _TENSOR_DATA, "handle"), tir.decl_buffer([1], "uint8")
+
+
+def _address(pointer: Pointer) -> tir.PrimExpr:
+    data, buffer = _data(pointer.argument)
+    if not pointer.offset:
+        return data
+    return tir.address_of(tir.BufferLoad(buffer, [_size(pointer.offset)]))
+
+
 def _entry_point(entry: Entry, symbol: str, body: tvm.ir.GlobalVar | None) -> tir.PrimFunc:
-    values = tir.Var("arguments", "handle")
-    others = [("codes", "handle"), ("count", "int32"), ("result", "handle")]
-    others += [("result_code", "handle"), ("resource", "handle")]
-    bindings, bases, pointers = [], {}, []
-    for pointer in entry.pointers:
-        if pointer.argument not in bases:
-            tensor = tir.tvm_struct_get(values, pointer.argument, _VALUE_CONTENT, "handle")
-            bases[pointer.argument] = base = tir.decl_buffer([1], "uint8", "data")
-            bindings.append((base.data, tir.tvm_struct_get(tensor, 0, _TENSOR_DATA, "handle")))
-        byte = tir.BufferLoad(bases[pointer.argument], [tir.const(pointer.offset, "int64")])
-        pointers.append(tir.address_of(byte))
+    pointers = [_address(pointer) for pointer in entry.pointers]
     if body is None:
         moves = zip(pointers[len(entry.copied_bytes) :], pointers, entry.copied_bytes, strict=False)
         copies = [tir.call_extern("handle", "memcpy", to, at, _size(n)) for to, at, n in moves]
@@ -145,12 +157,12 @@ def _entry_point(entry: Entry, symbol: str, body: tvm.ir.GlobalVar | None) -> ti
     else:
         fail = tir.Evaluate(tir.call_intrin("int32", "tir.tvm_throw_last_error"))
         statement = tir.IfThenElse(tir.NE(tir.Call("int32", body, pointers), 0), fail, None)
-    for variable, value in bindings:
-        statement = tir.LetStmt(variable, value, statement)
+    for argument in sorted({pointer.argument for pointer in entry.pointers if pointer.offset}):
+        data, buffer = _data(argument)
+        statement = tir.LetStmt(buffer.data, data, statement)
     attrs = tvm.ir.make_node("DictAttrs", global_symbol=symbol, calling_conv=_C_PACKED_FUNC)
-    parameters = [values, *(tir.Var(*other) for other in others)]
-    return tir.PrimFunc(parameters, statement, tvm.ir.PrimType("int32"), attrs=attrs)
+    return tir.PrimFunc(_packed_parameters(), statement, tvm.ir.PrimType("int32"), attrs=attrs)
 
 
 def _size(size_bytes: int) -> tir.PrimExpr:
-    return tir.const(size_bytes, "int64")
+    return tir.IntImm("int64", size_bytes)

@@ -62,6 +62,8 @@ class ExecutorGraph:
                     f"{storage.role.value}_{index}" if index else storage.role.value
                 )
                 self._declare(name, TensorType((storage.size_bytes,), "uint8"), index)
+            elif storage.role is Role.OUTPUT and not storage.size_bytes:  # no step need write it
+                self._declare(self._unique(f"empty_{index}"), self._output_types[index], index)
         originals = {op.name: op for op in program.operations if isinstance(op, Compute)}
         for step in self.plan.steps:
             if isinstance(step, Compute) and step.external:
@@ -145,7 +147,9 @@ class ExecutorGraph:
         results = self._define(step.results if isinstance(step, Compute) else step.results[:1])
         tensors = [*step.inputs, *step.results, *step.workspaces]
         body = None if isinstance(step, Copy) else self._body(step, tensors)
-        references = [self._reference(tensor) for tensor in tensors]
+        # An empty tensor may lie in an output that is not declared yet; any pointer serves it.
+        arena = self._handles[0]
+        references = [self._reference(t) if self.plan.sizes[t] else arena for t in tensors]
         inputs = list(dict.fromkeys(r for r in references if r[0] != node))
         order = [*inputs, *((node, index) for index in range(len(results)))]
         pointers = tuple(

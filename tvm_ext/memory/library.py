@@ -33,7 +33,7 @@ def compile_library(
     mod = typed(mod)
     with stock.quiet_and_offline():
         lowered = lower(mod, target)
-        plan = _plan(mod, lowered.program, memory_limit_bytes)
+        plan = plan_memory(mod, lowered.program, memory_limit_bytes)
         graph = ExecutorGraph(lowered, plan, f"tvmgen_{mod_name}")
         memory = describe_memory(graph)
         findings.publish("kernels", describe_kernels(graph))
@@ -56,7 +56,7 @@ def compile_library(
     )  # fmt: skip
 
 
-def _plan(mod: tvm.IRModule, program: Program, limit_bytes: int | None) -> Plan:
+def plan_memory(mod: tvm.IRModule, program: Program, limit_bytes: int | None) -> Plan:
     """The passes work on the plan, which Relay cannot express, and leave the module as it is."""
     planner = Planner(program, limit_bytes=limit_bytes)
 

@@ -13,7 +13,7 @@ from tvm import relay, tir
 from tvm.relay.backend import te_compiler
 
 from tvm_ext.base import findings, kernel_call
-from tvm_ext.base.errors import explained
+from tvm_ext.base.errors import Error, explained
 from tvm_ext.base.graph import Graph, Kind, Node, TensorType, Type, address, read_type
 from tvm_ext.memory.bodies import Body, with_shapes
 from tvm_ext.memory.fusion import callee, fuse
@@ -157,6 +157,8 @@ class _Reader:
         assert call.op is not None
         result, layers = self._new(call.type), [findings.layer_name(call)]
         if (offsets := view_offsets(call)) is None:
+            if not is_join(call):
+                raise Error(f"TVM has no kernel for {call.op}. Remove it from the module.")
             name = self._name(call.op, layers)
             self.operations.append(Join(name, tuple(flatten(data)), *flatten(result)))
         else:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tvm_ext.memory.planning.program import Compute, Step
+from tvm_ext.memory.planning.program import Step
 
 _BEAM = 6
 _CHOICES = 8  # of the steps that are ready, the earliest in the given order
@@ -43,7 +43,7 @@ def low_peak_order(
     kept = [sum(size[tensor] for tensor in step.results if readers[tensor]) for step in steps]
     reusable = [
         [set(writers(step.inputs[position])) for position in step.overwritable]
-        if overwrites and isinstance(step, Compute)
+        if overwrites
         else []
         for step in steps
     ]

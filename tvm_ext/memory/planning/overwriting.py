@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tvm_ext.memory.planning.blocks import Blocks, live_boxes
 from tvm_ext.memory.planning.packing import Box
-from tvm_ext.memory.planning.program import ALIGNMENT, Compute, Role, Step
+from tvm_ext.memory.planning.program import ALIGNMENT, Role, Step
 
 
 def overwrite_dead_inputs(shared: Blocks, steps: Sequence[Step], outputs: Sequence[int]) -> Blocks:
@@ -17,10 +17,9 @@ def overwrite_dead_inputs(shared: Blocks, steps: Sequence[Step], outputs: Sequen
         for block, found in live_boxes(blocks, steps, outputs).items()
     }
     for time, step in enumerate(steps):
-        if isinstance(step, Compute):
-            for position in step.overwritable:
-                if _overwrite(blocks, boxes, step, position, time):
-                    break
+        for position in step.overwritable:
+            if _overwrite(blocks, boxes, step, position, time):
+                break
     return blocks
 
 
@@ -29,7 +28,7 @@ def _upper(box: Box) -> int:
 
 
 def _overwrite(
-    blocks: Blocks, boxes: dict[int, list[Box]], step: Compute, position: int, time: int
+    blocks: Blocks, boxes: dict[int, list[Box]], step: Step, position: int, time: int
 ) -> bool:
     source, (result,) = step.inputs[position], step.results
     block, start, _ = blocks.span(source)
@@ -37,6 +36,7 @@ def _overwrite(
     others = [blocks.span(tensor) for i, tensor in enumerate(step.inputs) if i != position]
     if (
         block == result_block
+        or blocks.shift(result, source, 0) % ALIGNMENT
         or blocks.extents[block].role is not Role.ARENA
         or not 0 < blocks.sizes[result] <= blocks.sizes[source]
         or not blocks.fits(source, result, 0)

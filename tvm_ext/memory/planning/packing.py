@@ -56,14 +56,11 @@ def pack(items: Sequence[Item], *, search_steps: int = 1000, tolerance: float = 
     of one box is optimal. Offsets are multiples of whatever divides all sizes and box offsets.
     """
     goal = int(peak(box for item in items for box in item)[0] * (1 + tolerance))
-    best: list[int] = []
-    for offsets in _greedy_packings(items):
-        best = min(best or offsets, offsets, key=lambda found: height(items, found))
-        if height(items, best) <= goal:
-            return best
-    if search_steps < 2 * len(items):
+    hulls = [_hull(item) for item in items]
+    best = _pack_greedily([size for _, _, size in hulls], _clashes(items), _orders(hulls), goal)
+    if height(items, best) <= goal or search_steps < 2 * len(items):
         return best
-    search = Search([_hull(item) for item in items])
+    search = Search(hulls)
     goal = max(goal, search.lower_bound)
     for halfway in itertools.cycle((False, False, True)):
         if search.steps >= search_steps or height(items, best) <= goal:
@@ -101,26 +98,36 @@ def _clashes(items: Sequence[Item]) -> list[list[Clash]]:
     return clashes
 
 
-def _greedy_packings(items: Sequence[Item]) -> Iterator[list[int]]:
-    clashes, hulls = _clashes(items), [_hull(item) for item in items]
-    keys = (
+def _orders(hulls: Sequence[tuple[int, int, int]]) -> Iterator[list[int]]:
+    for key in (
         lambda lower, upper, size: (-size, lower),
         lambda lower, upper, size: (-size * (upper - lower), lower),
         lambda lower, upper, size: (lower - upper, -size),
         lambda lower, upper, size: (lower, -size),
-    )
+    ):
+        yield sorted(range(len(hulls)), key=[key(*hull) for hull in hulls].__getitem__)
+
+
+def _pack_greedily(
+    sizes: Sequence[int], clashes: list[list[Clash]], orders: Iterable[list[int]], goal: int
+) -> list[int]:
+    """The best offsets from placing each item lowest, in these orders and variants of the best."""
     tried = []
-    for key in keys:
-        order = sorted(range(len(items)), key=[key(*hull) for hull in hulls].__getitem__)
+
+    def place(order: list[int]) -> int:
         offsets = _place_lowest(order, clashes)
-        tried.append((height(items, offsets), order, offsets))
-        yield offsets
-    _, order, offsets = min(tried)
-    for _ in range(_GREEDY_RETRIES):  # whatever ended up on top gets the first choice
-        top = max(order, key=[o + h[2] for o, h in zip(offsets, hulls, strict=True)].__getitem__)
-        order = [top, *(index for index in order if index != top)]
-        offsets = _place_lowest(order, clashes)
-        yield offsets
+        ends = [offset + size for offset, size in zip(offsets, sizes, strict=True)]
+        tried.append((max(ends, default=0), offsets, order, ends))
+        return tried[-1][0]
+
+    if all(place(order) > goal for order in orders):
+        _, _, order, ends = min(tried)
+        for _ in range(_GREEDY_RETRIES):  # whatever ended up on top gets the first choice
+            top = max(order, key=ends.__getitem__)
+            if place([top, *(index for index in order if index != top)]) <= goal:
+                break
+            _, _, order, ends = tried[-1]
+    return min(tried)[1]
 
 
 def _place_lowest(order: Sequence[int], clashes: list[list[Clash]]) -> list[int]:

@@ -9,6 +9,7 @@ from tvm_ext.memory.planning.overwriting import overwrite_dead_inputs
 from tvm_ext.memory.planning.packing import Box, height, pack, peak
 from tvm_ext.memory.planning.program import (
     ALIGNMENT,
+    Copy,
     Place,
     Plan,
     Program,
@@ -91,6 +92,17 @@ class Planner:
                 storages.append(Storage(extent.role, extent.high - extent.low))
         found = (blocks.find(tensor) for tensor in range(len(blocks.sizes)))
         places = tuple(Place(homes[b].storage, homes[b].offset + offset) for b, offset in found)
+        return Plan(
+            tuple(schedule.steps),
+            tuple(blocks.sizes),
+            places,
+            tuple(storages),
+            tuple(self._sharing.outputs),
+            self._last_reads(schedule),
+            *schedule.peak(),
+        )
+
+    def _last_reads(self, schedule: _Schedule) -> dict[int, int]:
         reads = [*(step.inputs for step in schedule.steps), self._sharing.outputs]
         last_reads = {
             writer: min(time, len(schedule.steps) - 1)
@@ -98,15 +110,12 @@ class Planner:
             for tensor in tensors
             for writer in self._sharing.writers(tensor)
         }
-        return Plan(
-            tuple(schedule.steps),
-            tuple(blocks.sizes),
-            places,
-            tuple(storages),
-            tuple(self._sharing.outputs),
-            last_reads,
-            *schedule.peak(),
-        )
+        for copy in reversed(self._sharing.steps):
+            if _is_idle(copy, schedule.blocks):
+                for writer in self._sharing.writers(copy.inputs[0]):
+                    times = (last_reads.get(tensor, 0) for tensor in (writer, *copy.results))
+                    last_reads[writer] = max(times)
+        return last_reads
 
     def _scheduled(self) -> _Schedule:
         if self._schedule is None:
@@ -126,10 +135,11 @@ class Planner:
             in_arena = self._sharing.blocks.extent(tensor).role is Role.ARENA
             return aligned(given.blocks.sizes[tensor]) if in_arena else 0
 
+        natural = self._sharing.steps
         steps = low_peak_order(
-            given.steps, self._sharing.writers, arena_bytes, overwrites=self._overwrites
+            natural, self._sharing.writers, arena_bytes, overwrites=self._overwrites
         )
-        if steps == given.steps:
+        if steps == natural:
             return given
         other = self._schedule_of(steps)
         return other if other.peak()[0] < peak_bytes else given
@@ -138,7 +148,16 @@ class Planner:
         blocks, outputs = self._sharing.blocks, self._sharing.outputs
         if self._overwrites:
             blocks = overwrite_dead_inputs(blocks, steps, outputs)
+            steps = [step for step in steps if not _is_idle(step, blocks)]
         return _Schedule(steps, blocks, live_boxes(blocks, steps, outputs))
+
+
+def _is_idle(step: Step, blocks: Blocks) -> bool:
+    return (
+        isinstance(step, Copy)
+        and blocks.find(step.inputs[0]) == blocks.find(step.results[0])
+        and bool(step.overwritable)
+    )
 
 
 def _aligned_down(offset: int) -> int:

@@ -47,6 +47,7 @@ class Copy:
     results: tuple[int, ...]
     reasons: tuple[str, ...]
     workspaces: tuple[int, ...] = ()
+    overwritable: tuple[int, ...] = ()  # a copy whose result takes its input's address is dropped
 
 
 Operation = Compute | View | Join
@@ -92,7 +93,7 @@ class Plan:
     steps: tuple[Step, ...]
     sizes: tuple[int, ...]
     places: tuple[Place, ...]
-    storages: tuple[Storage, ...]
+    storages: tuple[Storage, ...]  # the first is the arena
     outputs: tuple[int, ...]
     last_reads: dict[int, int]  # for the results of steps, the last step that needs them
     lower_bound_bytes: int  # the most bytes of the arena that are live at once

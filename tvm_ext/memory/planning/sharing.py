@@ -21,6 +21,7 @@ from tvm_ext.memory.planning.program import (
 )
 
 UNALIGNED = f"its offset is no multiple of {ALIGNMENT} bytes"
+_CROWDED = "the piece already lies beside other tensors"
 _KEPT_APART = {
     Role.INPUT: "a model input",
     Role.CONSTANT: "a weight",
@@ -173,7 +174,10 @@ class Sharing:
                 for run in _clipped(wanted, start, end):
                     bisect.insort(self._contents[block], run._replace(writer=part).moved(base))
         if moves:
-            copy = Copy(join.name, *zip(*moves, strict=True))
+            sources, parts, reasons = zip(*moves, strict=True)
+            # Whether the neighbours are dead by then depends on the order, which comes later.
+            overwritable = (0,) if reasons == (_CROWDED,) else ()
+            copy = Copy(join.name, sources, parts, reasons, overwritable=overwritable)
             self._steps_at[self._position[join.result]].insert(0, copy)
 
     def _gaps(self, result: int, piece: int, offset: int) -> Iterator[tuple[int, int]]:
@@ -209,7 +213,7 @@ class Sharing:
             )
             for run in incoming
         ):
-            return "the piece already lies beside other tensors"
+            return _CROWDED
         self.blocks.put(piece, result, offset)
         del self._contents[guest]
         self._contents[block] = sorted(self._contents[block] + incoming)

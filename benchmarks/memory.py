@@ -1,0 +1,78 @@
+"""The memory plan of each model: its size against the lower bound, its heap use, and its cost.
+
+python -m benchmarks.memory [--stock] MODEL...
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import tvm
+from tvm import relay
+
+import tvm_ext
+from benchmarks.memory_heap import heap_bytes
+from tvm_ext.base import findings, stock
+from tvm_ext.base.target import resolve_target
+from tvm_ext.memory import library as memory_stage
+
+COLUMNS = ("Model", "Arena", "Over the bound", "Copies", "Planning", "Of the build", "Heap")
+
+
+def build_timed(mod: tvm.IRModule, params: dict) -> tuple[Any, dict, float, float]:
+    """The library, its memory finding, and the CPU seconds of planning and of the whole build."""
+    found: dict[str, Any] = {}
+    plan_memory = memory_stage.plan_memory
+
+    def timed_planning(*arguments: Any) -> Any:
+        start = time.process_time()
+        plan = plan_memory(*arguments)
+        found["seconds"] = time.process_time() - start
+        return plan
+
+    start = time.process_time()
+    with (
+        mock.patch.object(memory_stage, "plan_memory", timed_planning),
+        findings.listening(found.__setitem__),
+        tvm.transform.PassContext(opt_level=3),
+    ):
+        library = tvm_ext.build(mod, params=params)
+    return library, found["memory"], found["seconds"], time.process_time() - start
+
+
+def exported_heap_bytes(library: Any) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        library.export_library(path := Path(folder, "model.so"))
+        return heap_bytes(path)
+
+
+def row(model: Path, *, with_stock: bool) -> Iterator[str]:
+    mod, params = tvm_ext.load(model)
+    library, memory, planning, building = build_timed(mod, params)
+    arena, heap = memory["arena_bytes"], exported_heap_bytes(library)
+    yield from (model.stem, f"{arena:,}", f"{arena / memory['lower_bound_bytes'] - 1:.1%}")
+    yield from (str(len(memory["copies"])), f"{planning * 1e3:.0f} ms")
+    yield from (f"{planning / building:.1%}", f"{heap:,}")
+    if with_stock:
+        with stock.quiet_and_offline(), tvm.transform.PassContext(3, config=stock.SAFE_CONFIG):
+            stock_heap = exported_heap_bytes(relay.build(mod, resolve_target(None), params=params))
+        yield from (f"{stock_heap:,}", f"{heap / stock_heap:.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--stock", action="store_true", help="also build with relay.build (slow)")
+    options = parser.parse_args()
+    columns = [*COLUMNS, *(["Stock's heap", "Ratio"] if options.stock else [])]
+    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    for model in options.models:
+        print("|", " | ".join(row(model, with_stock=options.stock)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""Our packer as an algorithm of the AOT executor's memory planner, USMP."""
+
+import re
+from collections.abc import Sequence
+
+import tvm
+from tvm.tir.usmp.utils import BufferInfo, PoolAllocation
+
+from tvm_ext.base.graph import address
+from tvm_ext.memory.planning.packing import Box, pack
+
+USMP_ALGORITHM = "tvm_ext"  # the value of the PassContext option "tir.usmp.custom_algorithm"
+
+
+@tvm.register_func(f"tir.usmp.algo.{USMP_ALGORITHM}", override=True)
+def allocate(
+    buffers: Sequence[BufferInfo], memory_pressure: tvm.tir.IntImm
+) -> tvm.ir.container.Map:
+    """TVM's default algorithm chooses the pools; each workspace pool is repacked if that helps."""
+    default = tvm.get_global_func("tir.usmp.algo.greedy_by_size")(buffers, memory_pressure)
+    allocations = dict(default.items())
+    pools: dict[int, list[BufferInfo]] = {}
+    for buffer in sorted(buffers, key=lambda buffer: str(buffer.name_hint)):
+        if isinstance(pool := allocations[buffer].pool_info, tvm.WorkspacePoolInfo):
+            pools.setdefault(address(pool), []).append(buffer)
+    for members in pools.values():
+        before = [int(allocations[buffer].byte_offset) for buffer in members]
+        after = _offsets(members)
+        if _height(members, after) < _height(members, before):
+            for buffer, offset in zip(members, after, strict=True):
+                allocations[buffer] = PoolAllocation(allocations[buffer].pool_info, offset)
+    return tvm.runtime.convert(allocations)
+
+
+def _height(buffers: list[BufferInfo], offsets: list[int]) -> int:
+    return max(at + int(buffer.size_bytes) for buffer, at in zip(buffers, offsets, strict=True))
+
+
+def _offsets(buffers: list[BufferInfo]) -> list[int]:
+    """USMP gives conflicts, not lifetimes. In any order, a buffer that lives from its own position
+    to that of its last conflict keeps them all; in the order of execution it gains none."""
+    index = {address(buffer): i for i, buffer in enumerate(buffers)}
+    conflicts = [{i} for i in range(len(buffers))]
+    for i, buffer in enumerate(buffers):
+        for j in (index.get(address(other), i) for other in buffer.conflicts):
+            conflicts[i].add(j)
+            conflicts[j].add(i)
+    # Tensors are numbered as they are computed; a workspace comes with its kernel's result.
+    names = (re.match(r"sid_(\d+)", str(buffer.name_hint)) for buffer in buffers)
+    numbers = [int(name[1]) if name else -1 for name in names]
+    times = [
+        number if number >= 0 else max(numbers[j] for j in others) + 0.5
+        for number, others in zip(numbers, conflicts, strict=True)
+    ]
+    position = {i: at for at, i in enumerate(sorted(range(len(buffers)), key=times.__getitem__))}
+    alignment = max(int(buffer.alignment) for buffer in buffers)
+    items = []
+    for i, buffer in enumerate(buffers):
+        size = max(-(-int(buffer.size_bytes) // alignment), 1) * alignment
+        items.append([Box(position[i], max(position[j] for j in conflicts[i]) + 1, 0, size)])
+    return pack(items)
