@@ -57,7 +57,10 @@ EXAMPLES = Examples(
         "clip of relu": (relay.clip(relu(x), 0, 0.5), STAYS),
         "explicit broadcast": (x + relay.broadcast_to(row, (4, 6)), ["add"]),
         "needed broadcast": (row + relay.broadcast_to(row, (4, 6)), STAYS),
-        "large fill": (relay.tile(x, (99, 1)) - relay.full(floats(2), (396, 6), "float32"), ["tile", "subtract"]),
+        "large fill": (
+            relay.tile(x, (99, 1)) - relay.full(floats(2), (396, 6), "float32"),
+            ["tile", "subtract"],
+        ),
         "large ones": (relay.tile(x, (99, 1)) * relay.ones((396, 6), "float32"), ["tile"]),
         "reshape_like": (relay.reshape_like(x, relay.transpose(x)), ["reshape"]),
         "cast_like": (relay.cast_like(byte, relay.exp(x)), ["cast"]),
@@ -68,7 +71,7 @@ EXAMPLES = Examples(
         "ones_like": (relay.ones_like(relay.exp(x)) - x, ["subtract"]),
         "full_like": (relay.full_like(relay.exp(x), floats(3)) - x, ["subtract"]),
     },
-)  # fmt: skip
+)
 
 
 @pytest.mark.parametrize("name", EXAMPLES.names)

@@ -87,30 +87,54 @@ EXAMPLES = Examples(
         "pool of the same size": (nn.max_pool2d(x, (3, 3), padding=(1, 1)), STAYS),
         "strided pool of the same size": (nn.max_pool2d(tiny, 1, 2, padding=1), STAYS),
         "strided pool that rounds up": (nn.max_pool2d(tiny, 1, 2, ceil_mode=True), STAYS),
-        "reshapes": (nn.batch_flatten(relay.expand_dims(relay.reshape(x, (4, -1)), 1)), ["reshape"]),
+        "reshapes": (
+            nn.batch_flatten(relay.expand_dims(relay.reshape(x, (4, -1)), 1)),
+            ["reshape"],
+        ),
         "reshapes that cancel": (relay.squeeze(relay.expand_dims(x, 2)), []),
-        "reshapes that copy extents": (relay.reshape(relay.reshape(x, (4, -1)), (0, 2, -1)), ["reshape"]),
+        "reshapes that copy extents": (
+            relay.reshape(relay.reshape(x, (4, -1)), (0, 2, -1)),
+            ["reshape"],
+        ),
         "transposes": (transpose(transpose(x, (1, 2, 0, 3)), (3, 0, 2, 1)), ["transpose"]),
         "transposes that cancel": (transpose(transpose(x, (0, 2, 3, 1)), (0, 3, 1, 2)), []),
         "one transpose twice": (transpose(transpose(x, (0, 2, 3, 1)), (0, 2, 3, 1)), ["transpose"]),
         "repacks": (repack(packed, "NCHW4c", "NHWC2c"), ["layout_transform"]),
         "repacks that cancel": (repack(packed, "NCHW4c", "NCHW"), []),
         "repacks that end padded": (repack(packed, "NCHW4c", "NCHW3c"), ["layout_transform"]),
-        "repacks that rename": (repack(repack(x, "NCHW", "NHWC"), "NCHW", "NCHW2c"), ["layout_transform"]),
+        "repacks that rename": (
+            repack(repack(x, "NCHW", "NHWC"), "NCHW", "NCHW2c"),
+            ["layout_transform"],
+        ),
         "repacks that read a block anew": (repack(packed, "NCHW4h", "NCHW"), STAYS),
-        "repacks that begin padded": (repack(repack(odd, "NCHW", "NCHW4c"), "NCHW4c", "NCHW"), STAYS),
-        "transpose, repack": (repack(transpose(x, (0, 3, 1, 2)), "NCHW", "NCHW2c"), ["layout_transform"]),
-        "repack, transpose": (transpose(repack(packed, "NCHW4c", "NCHW2c"), (0, 2, 3, 1, 4)), ["layout_transform"]),
+        "repacks that begin padded": (
+            repack(repack(odd, "NCHW", "NCHW4c"), "NCHW4c", "NCHW"),
+            STAYS,
+        ),
+        "transpose, repack": (
+            repack(transpose(x, (0, 3, 1, 2)), "NCHW", "NCHW2c"),
+            ["layout_transform"],
+        ),
+        "repack, transpose": (
+            transpose(repack(packed, "NCHW4c", "NCHW2c"), (0, 2, 3, 1, 4)),
+            ["layout_transform"],
+        ),
         "repack, transpose of the block": (transpose(packed, (0, 1, 2, 4, 3)), STAYS),
-        "repack undone by hand": (relay.reshape(transpose(packed, (0, 1, 4, 2, 3)), (2, 8, 4, 4)), []),
+        "repack undone by hand": (
+            relay.reshape(transpose(packed, (0, 1, 4, 2, 3)), (2, 8, 4, 4)),
+            [],
+        ),
         "shuffles that cancel": (shuffle(shuffle(x, 2), 4), []),
-        "one shuffle twice": (shuffle(shuffle(x, 2), 2), ["reshape", "transpose"] * 2 + ["reshape"]),
+        "one shuffle twice": (
+            shuffle(shuffle(x, 2), 2),
+            ["reshape", "transpose"] * 2 + ["reshape"],
+        ),
         "unit axes": (transpose(pooled, (0, 2, 3, 1)), ["reshape"]),
         "unit axes in a repack": (repack(pooled, "NCHW", "NCHW4c"), ["reshape"]),
         "unit axes in a repack that pads": (repack(pooled, "NCHW", "NCHW16c"), STAYS),
         "unit axes and others": (transpose(odd, (2, 0, 1, 3)), STAYS),
     },
-)  # fmt: skip
+)
 
 
 @pytest.mark.parametrize("name", EXAMPLES.names)

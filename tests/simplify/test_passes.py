@@ -58,6 +58,7 @@ def test_a_pass_with_nothing_to_do_returns_the_same_function(name):
         ({"opt_level": 2}, ["tanh"]),
         ({"opt_level": 1}, ["tanh", "cast"]),
         ({"opt_level": 3, "disabled_pass": ["tvm_ext.transform.Simplify"]}, ["tanh", "cast"]),
+        ({"disabled_pass": ["tvm_ext.transform.EliminateNoOps"]}, ["tanh", "cast"]),
     ],
 )
 def test_simplify_obeys_the_pass_context(context, expected):

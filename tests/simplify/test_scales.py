@@ -65,18 +65,39 @@ EXAMPLES = Examples(
     {
         "conv": (around(conv), [CONV, "add"]),
         "padded conv keeps the shift": (around(lambda d: conv(d, padding=1)), ["add", CONV, "add"]),
-        "channels last": (around(lambda d: conv(d, (3, 3, 4, 4), **NHWC), (4,), (4,)), [CONV, "add"]),
+        "channels last": (
+            around(lambda d: conv(d, (3, 3, 4, 4), **NHWC), (4,), (4,)),
+            [CONV, "add"],
+        ),
         "grouped": (around(grouped((4, 2, 3, 3), 2, 4)), [CONV, "add"]),
         "depthwise": (around(grouped((4, 1, 3, 3), 4, 4)), [CONV, "add"]),
-        "depthwise multiplier": (around(grouped((4, 2, 3, 3), 4, 8), outputs=(8, 1, 1)), [CONV, "add"]),
-        "depthwise as groups": (around(grouped((8, 1, 3, 3), 4, 8), outputs=(8, 1, 1)), [CONV, "add"]),
-        "depthwise, channels last": (around(grouped((3, 3, 4, 2), 4, 8, **HWOI), (4,), (8,)), [CONV, "add"]),
+        "depthwise multiplier": (
+            around(grouped((4, 2, 3, 3), 4, 8), outputs=(8, 1, 1)),
+            [CONV, "add"],
+        ),
+        "depthwise as groups": (
+            around(grouped((8, 1, 3, 3), 4, 8), outputs=(8, 1, 1)),
+            [CONV, "add"],
+        ),
+        "depthwise, channels last": (
+            around(grouped((3, 3, 4, 2), 4, 8, **HWOI), (4,), (8,)),
+            [CONV, "add"],
+        ),
         "transposed": (around(transposed((4, 4, 2, 2))), ["add", TRANSPOSED, "add"]),
-        "transposed groups": (around(transposed((4, 3, 2, 2), 2, 6), outputs=(6, 1, 1)), ["add", TRANSPOSED, "add"]),
-        "conv1d": (around(lambda d: nn.conv1d(d, random(4, 4, 2)), (4, 1), (4, 1), line), ["nn.conv1d", "add"]),
+        "transposed groups": (
+            around(transposed((4, 3, 2, 2), 2, 6), outputs=(6, 1, 1)),
+            ["add", TRANSPOSED, "add"],
+        ),
+        "conv1d": (
+            around(lambda d: nn.conv1d(d, random(4, 4, 2)), (4, 1), (4, 1), line),
+            ["nn.conv1d", "add"],
+        ),
         "dense": (around(dense, (4,), (4,), rows), [DENSE, "add"]),
         "scalars": (around(dense, (), (), rows), [DENSE, "add"]),
-        "bias_add": (random(4, 1, 1) * nn.bias_add(conv(x), random(4)) + random(4, 1, 1), [CONV, "add"]),
+        "bias_add": (
+            random(4, 1, 1) * nn.bias_add(conv(x), random(4)) + random(4, 1, 1),
+            [CONV, "add"],
+        ),
         "lone bias_add": (nn.bias_add(conv(x), random(4)), STAYS),
         "bias of the layer before": (dense(nn.bias_add(dense(rows), random(4))), STAYS),
         "scale per column": (conv(x * random(4), padding=1) * random(4), STAYS),
@@ -88,7 +109,10 @@ EXAMPLES = Examples(
         "tied weight": (tied(random(4, 4)), STAYS),
         "positive scale after relu": (nn.relu(conv(x)) * random(4, 1, 1, low=1), [CONV, "nn.relu"]),
         "negative scale after relu": (nn.relu(conv(x)) * number(-2), STAYS),
-        "positive scale before relu": (conv(nn.relu(x * random(4, 1, 1, low=1))), ["nn.relu", CONV]),
+        "positive scale before relu": (
+            conv(nn.relu(x * random(4, 1, 1, low=1))),
+            ["nn.relu", CONV],
+        ),
         "negative scale before relu": (conv(nn.relu(x * number(-2))), STAYS),
         "two branches": ((conv(x) - conv(x)) * random(4, 1, 1), [CONV, CONV, "subtract"]),
         "branch and shortcut": ((conv(x, padding=1) + x) * random(4, 1, 1), STAYS),
@@ -97,10 +121,16 @@ EXAMPLES = Examples(
         "chain": (around(lambda d: d * random(4), (4,), (4,), rows), ["multiply", "add"]),
         "outer product": (rows * random(4, 1) * random(4), STAYS),
         "rounding trick": (rows + number(1.5 * 2**23) - number(1.5 * 2**23), STAYS),
-        "scales that overflow together": (rows * number(1e-30) * number(1e30) * number(1e30), STAYS),
+        "scales that overflow together": (
+            rows * number(1e-30) * number(1e30) * number(1e30),
+            STAYS,
+        ),
         "integers": (word * constant(3, "int32") / constant(2, "int32"), STAYS),
         "pad": (conv(nn.pad(x, IMAGE), padding=(1, 0), strides=2), [CONV]),
-        "pad, channels last": (conv(nn.pad(x, [(0, 0), (1, 0), (0, 2), (0, 0)]), (3, 3, 4, 4), **NHWC), [CONV]),
+        "pad, channels last": (
+            conv(nn.pad(x, [(0, 0), (1, 0), (0, 2), (0, 0)]), (3, 3, 4, 4), **NHWC),
+            [CONV],
+        ),
         "pad of a scaled image": (conv(nn.pad(x * random(4, 1, 1), IMAGE)), [CONV]),
         "pad of a shifted image": (conv(nn.pad(x + random(4, 1, 1), IMAGE)), ["add", CONV]),
         "pad with ones": (conv(nn.pad(x, IMAGE, 1.0)), STAYS),
@@ -108,7 +138,7 @@ EXAMPLES = Examples(
         "pad of channels": (conv(nn.pad(x, [(0, 0), (0, 1), (1, 1), (1, 1)]), (4, 5, 3, 3)), STAYS),
         "pad that crops": (conv(nn.pad(x, [(0, 0), (0, 0), (-1, 1), (0, 0)])), STAYS),
     },
-)  # fmt: skip
+)
 
 
 @pytest.mark.parametrize("name", EXAMPLES.names)

@@ -3,6 +3,7 @@ import pytest
 import tvm
 from tvm import relay
 
+import tvm_ext
 from tests.simplify.support import constants, ops
 from tests.support import module
 from tvm_ext.base.graph import constant
@@ -102,3 +103,19 @@ def test_a_guarded_division_is_not_merged_out_of_its_branch():
     after = Simplify()(module(guarded(b > zero) + guarded(b < zero)))
 
     assert ops(after).count("divide") == 2
+
+
+def test_the_library_holds_each_tied_weight_once():
+    rng = np.random.default_rng(0)
+    kernel, matrix = rng.random((16, 16, 3, 3), "float32"), rng.random((64, 64), "float32")
+    body = relay.var("image", shape=(1, 16, 2, 2))
+    for _ in range(2):
+        scale = constant(rng.random((16, 1, 1), "float32"))
+        body = relay.tanh(relay.nn.conv2d(body, constant(kernel), padding=1) * scale)
+    for _ in range(2):
+        body = relay.tanh(relay.nn.dense(relay.nn.batch_flatten(body), constant(matrix)))
+
+    library = tvm_ext.build(module(body))
+
+    sizes = sorted(array.numpy().size for array in library.get_params().values())
+    assert [size for size in sizes if size > 16] == [kernel.size, matrix.size]

@@ -33,6 +33,8 @@ def evaluate_call(
         return None
     with np.errstate(all="ignore"):
         value = evaluator(attrs, result, *arguments)
+    if value is not None and op in numpy_math.EVALUATORS and isinstance(result, TensorType):
+        value = np.asarray(value).astype(result.dtype, copy=False)  # NumPy 1 widens scalars
     return _checked(value, result)
 
 

@@ -73,7 +73,7 @@ def _by_tvm(term: Term) -> Term | None:
     # The size of a dynamic result is unknown until it is too late.
     if not term.inputs or (not is_static(term.type) and term.op.startswith(("dyn.", "arange"))):
         return None
-    is_float_division = term.op in DIVISIONS and "int" not in term.tensor.dtype
+    is_float_division = term.op in DIVISIONS and "float" in term.inputs[0].tensor.dtype
     is_safe = term.attrs.get("mode") in ("clip", "wrap") or term.attrs.get("pad_mode") == "constant"
     if term.op in _MAY_CRASH and not (is_float_division or is_safe):
         return None

@@ -133,7 +133,7 @@ class MakeArangeStatic(Rule):
         if root.type is not None or root.node is None or not all(x.is_array for x in root.inputs):
             return None
         # TVM reads the length from the copies of the arguments that the attributes hold.
-        bounds = [source.stored for source in root.inputs]
+        bounds = [source.store() for source in root.inputs]
         dtype = root.attrs["dtype"]
         return terms.call(lambda *_: relay.arange(*bounds, dtype=dtype), *root.inputs)
 

@@ -95,13 +95,14 @@ class Linear:
 
     def _scaled(self, data: Term, factors: np.ndarray) -> Term | None:
         weight = self._weight() * factors
-        if not np.isfinite(weight).all():
+        if not np.isfinite([weight.min(), weight.max()]).all():
             return None
         if self.term.op == "nn.conv2d_transpose":
             weight = weight.swapaxes(1, 2)
         shape = [self.term.inputs[1].shape[axis] for axis in self.weight_axes]
-        stored = weight.reshape(shape).transpose(np.argsort(self.weight_axes))
-        return self.term.on(data, terms.constant(stored))
+        scaled = terms.constant(weight.reshape(shape).transpose(np.argsort(self.weight_axes)))
+        scaled.store()  # now, so that NumPy holds one weight at a time
+        return self.term.on(data, scaled)
 
 
 def _per_channel(value: np.ndarray, shape: tuple[int, ...], axis: int) -> np.ndarray | None:

@@ -8,7 +8,14 @@ from tvm import relay
 
 from tvm_ext.base import findings
 from tvm_ext.base.graph import read_type
-from tvm_ext.base.passes import module_pass, open_functions, registered, typed, with_functions
+from tvm_ext.base.passes import (
+    PREFIX,
+    module_pass,
+    open_functions,
+    registered,
+    typed,
+    with_functions,
+)
 from tvm_ext.base.static import is_static
 from tvm_ext.simplify import arithmetic, chains, identities, inference, scales, tuples
 from tvm_ext.simplify.engine import Rewrites
@@ -37,14 +44,11 @@ def FoldConstants() -> tvm.transform.Pass:
 
 @registered
 def Simplify() -> tvm.transform.Pass:
-    """Fold, remove no-ops and merge equal constants and subexpressions, to a fixed point."""
-    rewrites = Rewrites(
-        rules=(*NO_OPS, *arithmetic.RULES),
-        fold_constants=True,
-        share_constants=True,
-        share_subexpressions=True,
-    )
-    return _pass("Simplify", rewrites.run)
+    """Fold, remove no-ops and merge equal constants and subexpressions, to a fixed point.
+
+    Naming one of the three passes above in `disabled_pass` turns off its share of the work.
+    """
+    return _pass("Simplify", _simplify)
 
 
 @registered
@@ -69,6 +73,18 @@ def _pass(
         return mod
 
     return module_pass(name, counted, **options)
+
+
+def _simplify(mod: tvm.IRModule, counts: Counter[str]) -> tvm.IRModule:
+    disabled = {str(name) for name in tvm.transform.PassContext.current().disabled_pass}
+    no_ops = () if PREFIX + "EliminateNoOps" in disabled else NO_OPS
+    rewrites = Rewrites(
+        rules=(*no_ops, *arithmetic.RULES),
+        fold_constants=PREFIX + "FoldConstants" not in disabled,
+        share_constants=PREFIX + "DeduplicateConstants" not in disabled,
+        share_subexpressions=True,
+    )
+    return rewrites.run(mod, counts)
 
 
 def _prepare_inference(mod: tvm.IRModule, counts: Counter[str]) -> tvm.IRModule:

@@ -53,7 +53,7 @@ class ConstantPool:
 
 
 def _bytes(term: Term) -> np.ndarray:
-    stored = term.stored
+    stored = term.store()
     if term.is_array:
         return term.value.reshape(-1).view(np.uint8)
     return np.frombuffer(tvm.runtime.save_param_dict({"": stored.data}), np.uint8)

@@ -32,7 +32,7 @@ class Term:
     template: Node | None = None  # a call that has this one's attributes
     replaces: Node | None = None  # the node whose span a new expression takes
     settled: bool = False  # no rule applies any more
-    uses: int = 0  # at least as many as there are
+    uses: int = 0  # an estimate, good enough to tell whether a rewrite pays
 
     @staticmethod
     def of(node: Node, inputs: Sequence[Term]) -> Term:
@@ -66,14 +66,12 @@ class Term:
         assert self.node
         return self.node.value
 
-    @cached_property
-    def stored(self) -> relay.Constant:
+    def store(self) -> relay.Constant:
         """A constant as TVM holds it. From here on `value` views that copy."""
-        if self.node:
-            return self.node.expr
-        expr = graph.constant(self.value)
-        self.value = graph.array_view(expr.data)
-        return expr
+        if self.node is None:
+            self.node = Node(graph.constant(self.value), Kind.CONSTANT, ())
+            self.value = self.node.value
+        return self.node.expr
 
     @property
     def is_constant(self) -> bool:
@@ -180,7 +178,7 @@ def _expression(term: Term, inputs: list[relay.Expr]) -> relay.Expr:
     if term.node:
         return term.node.with_inputs(inputs)
     if term.kind is Kind.CONSTANT:
-        return term.stored
+        return term.store()
     span = term.replaces.expr.span if term.replaces else None
     if term.kind is Kind.TUPLE:
         return relay.Tuple(inputs, span)

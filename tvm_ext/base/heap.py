@@ -1,0 +1,15 @@
+"""Giving back the memory of weights that a stage has replaced."""
+
+import ctypes
+import gc
+
+
+def release_dead_weights() -> None:
+    """Call between stages that copy all weights, or each copy adds to the peak.
+
+    The nodes of a `Graph` refer to each other, so their constants live until Python looks for
+    cycles. And glibc cannot put an aligned array into the hole that one of the same size left.
+    """
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
