@@ -1,6 +1,5 @@
 """Our packer as an algorithm of the AOT executor's memory planner, USMP."""
 
-import re
 from collections.abc import Sequence
 
 import tvm
@@ -8,6 +7,7 @@ from tvm.tir.usmp.utils import BufferInfo, PoolAllocation
 
 from tvm_ext.base.graph import address
 from tvm_ext.memory.planning.packing import Box, pack
+from tvm_ext.memory.planning.program import ALIGNMENT
 
 USMP_ALGORITHM = "tvm_ext"  # the value of the PassContext option "tir.usmp.custom_algorithm"
 
@@ -20,7 +20,7 @@ def allocate(
     default = tvm.get_global_func("tir.usmp.algo.greedy_by_size")(buffers, memory_pressure)
     allocations = dict(default.items())
     pools: dict[int, list[BufferInfo]] = {}
-    for buffer in sorted(buffers, key=lambda buffer: str(buffer.name_hint)):
+    for buffer in sorted(buffers, key=_rank):
         if isinstance(pool := allocations[buffer].pool_info, tvm.WorkspacePoolInfo):
             pools.setdefault(address(pool), []).append(buffer)
     for members in pools.values():
@@ -30,6 +30,12 @@ def allocate(
             for buffer, offset in zip(members, after, strict=True):
                 allocations[buffer] = PoolAllocation(allocations[buffer].pool_info, offset)
     return tvm.runtime.convert(allocations)
+
+
+def _rank(buffer: BufferInfo) -> tuple[bool, int, str]:
+    """Tensors, which are numbered as they are computed, and then workspaces."""
+    name = str(buffer.name_hint)
+    return not name.startswith("sid_"), len(name), name
 
 
 def _height(buffers: list[BufferInfo], offsets: list[int]) -> int:
@@ -45,17 +51,24 @@ def _offsets(buffers: list[BufferInfo]) -> list[int]:
         for j in (index.get(address(other), i) for other in buffer.conflicts):
             conflicts[i].add(j)
             conflicts[j].add(i)
-    # Tensors are numbered as they are computed; a workspace comes with its kernel's result.
-    names = (re.match(r"sid_(\d+)", str(buffer.name_hint)) for buffer in buffers)
-    numbers = [int(name[1]) if name else -1 for name in names]
-    times = [
-        number if number >= 0 else max(numbers[j] for j in others) + 0.5
-        for number, others in zip(numbers, conflicts, strict=True)
-    ]
-    position = {i: at for at, i in enumerate(sorted(range(len(buffers)), key=times.__getitem__))}
-    alignment = max(int(buffer.alignment) for buffer in buffers)
+    position = {i: at for at, i in enumerate(_order_of_birth(conflicts))}
+    alignment = max(ALIGNMENT, *(int(buffer.alignment) for buffer in buffers))
     items = []
     for i, buffer in enumerate(buffers):
         size = max(-(-int(buffer.size_bytes) // alignment), 1) * alignment
         items.append([Box(position[i], max(position[j] for j in conflicts[i]) + 1, 0, size)])
     return pack(items)
+
+
+def _order_of_birth(conflicts: list[set[int]]) -> list[int]:
+    """The next buffer conflicts with all that are still live, and reaches least into the future."""
+    order: list[int] = []
+    waiting, live = set(range(len(conflicts))), set[int]()
+    while waiting:
+        missed = {i: len(live - conflicts[i]) for i in waiting}
+        fewest = min(missed.values())
+        future = {i for i in waiting if missed[i] > fewest}
+        order.append(min((len(conflicts[i] & future), i) for i in waiting - future)[1])
+        waiting.remove(order[-1])
+        live = {i for i in (*live, order[-1]) if conflicts[i] & waiting}
+    return order
