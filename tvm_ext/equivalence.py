@@ -51,8 +51,11 @@ def assert_equivalent(
 
 def evaluate(mod: tvm.IRModule, inputs: Arrays) -> list[np.ndarray]:
     """The flattened results of `main`, by stock TVM without any pass that is known to be wrong."""
+    # Level 1 is the least at which TVM lowers every qnn operator and every dynamic shape.
     context = tvm.transform.PassContext(
-        opt_level=0, disabled_pass=stock.UNSAFE_PASSES, config=stock.SAFE_CONFIG
+        opt_level=1,
+        disabled_pass=stock.UNSAFE_PASSES,
+        config={**stock.SAFE_CONFIG, "tir.disable_vectorize": True},
     )
     failure = explained("TVM cannot run the module", "Check its types and operators.")
     with failure, stock.quiet_and_offline(), context:

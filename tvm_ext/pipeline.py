@@ -17,12 +17,14 @@ from tvm_ext.base.static import obstacle_to_graph_executor
 from tvm_ext.base.target import resolve_target
 from tvm_ext.base.values import Arrays, as_module, bind
 from tvm_ext.kernels import Cpu, SelectKernels
+from tvm_ext.kernels.selection import Chooser
 from tvm_ext.layout import PackLayouts
 from tvm_ext.memory import compile_library
 from tvm_ext.partition import Partition
 from tvm_ext.quantized import LowerQuantized
 from tvm_ext.simplify import FoldScales, PrepareInference, Simplify
 from tvm_ext.stock_build import build_with_stock
+from tvm_ext.tuning import Progress, Stages, Summary, Tuner, read_choices
 
 Records = str | os.PathLike[str] | None
 
@@ -40,7 +42,9 @@ def optimize(
     It holds only stock operators and external regions. Stock `relay.build` and the VM compile it
     right under `disabled_pass=tvm_ext.transform.UNSAFE_STOCK_PASSES`.
     """
-    return _optimize(mod, resolve_target(target), params, backends, "default")
+    target, mod = resolve_target(target), _bound(mod, params)
+    cpu, _ = read_choices(records, mod, target)
+    return _optimize(mod, target, cpu, backends, "default")
 
 
 def build(
@@ -61,9 +65,11 @@ def build(
     runtime = Runtime("cpp") if runtime is None else runtime
     if not re.fullmatch(r"\w+", mod_name, re.ASCII):
         raise Error(f'mod_name "{mod_name}" becomes part of C names. Use letters, digits and "_".')
-    mod = _optimize(mod, target, params, backends, mod_name)
+    mod = _bound(mod, params)
+    cpu, tuned = read_choices(records, mod, target)
+    mod = _optimize(mod, target, cpu, backends, mod_name)
     require_compilable_depth(mod)
-    obstacle, cpu = obstacle_to_graph_executor(mod), Cpu.of(target)
+    obstacle = obstacle_to_graph_executor(mod)
     if obstacle and executor.name == "graph":
         raise Error(
             f"the graph executor cannot run this module: {obstacle}. Fix its shapes, or compile "
@@ -75,26 +81,62 @@ def build(
     with explained(f"cannot compile for {target}", "Check that TVM supports the operator there."):
         if cpu is None or executor.name != "graph" or runtime.name != "cpp" or links_weights:
             return build_with_stock(mod, target, memory_limit_bytes=memory_limit_bytes, **options)
-        mod = _run("Kernels", [SelectKernels(cpu)], mod)
-        return compile_library(mod, target, memory_limit_bytes=memory_limit_bytes, **options)
+        fused = _run("Kernels", [SelectKernels(cpu, tuned.choose)], mod)
+        library = compile_library(fused, target, memory_limit_bytes=memory_limit_bytes, **options)
+    library.ir_mod = mod  # calls of our kernels mean nothing to other tools
+    return library
 
 
-def _optimize(
-    mod: tvm.IRModule, target: Target, params: Arrays | None, backends: Sequence[str], mod_name: str
-) -> tvm.IRModule:
+def tune(
+    mod: tvm.IRModule,
+    target: Target | str | None = None,
+    *,
+    params: Arrays | None = None,
+    records: str | os.PathLike[str],
+    seconds: float = 300,
+    rpc: str | None = None,
+    key: str | None = None,
+    progress: Progress | None = None,
+) -> Summary:
+    """Time kernel schedules for `seconds`, and append the results to `records` for `build`.
+
+    With `rpc="HOST:PORT"` they run on the boards that TVM's tracker lends under `key`.
+    `progress` is called with the fraction that is done and a line of text.
+    """
+    resolved = resolve_target(target)
+    tuner = Tuner(resolved, records, seconds=seconds, rpc=rpc, key=key, progress=progress)
+    mod = _bound(mod, params)
+
+    def compile_with(optimized: tvm.IRModule, cpu: Cpu, choose: Chooser) -> ExecutorFactoryModule:
+        require_compilable_depth(optimized)
+        with explained(f"cannot compile for {resolved}", "Check that tvm_ext.build succeeds."):
+            selected = _run("Kernels", [SelectKernels(cpu, choose)], optimized)
+            return compile_library(selected, resolved)
+
+    stages = Stages(lambda cpu: _optimize(mod, resolved, cpu, (), "default"), compile_with)
+    return tuner.run(mod, stages)
+
+
+def _bound(mod: tvm.IRModule, params: Arrays | None) -> tvm.IRModule:
     mod = as_module(mod)
     require_rewritable_depth(mod)
     with explained("the module's types do not agree", "Check it with relay.transform.InferType."):
-        mod = typed(bind(mod, params))
+        return typed(bind(mod, params))
+
+
+def _optimize(
+    mod: tvm.IRModule, target: Target, cpu: Cpu | None, backends: Sequence[str], mod_name: str
+) -> tvm.IRModule:
     stages = [PrepareInference(), Simplify(), FoldScales()]
     if backends:
         stages.append(
             Partition([backends] if isinstance(backends, str) else backends, mod_name=mod_name)
         )
     stages += [LowerQuantized(), Simplify()]
-    if cpu := Cpu.of(target):
+    if cpu:
         stages += [PackLayouts(cpu.lanes), Simplify()]
-    return _run("Optimize", stages, mod)
+    with target:  # back ends compile their host code for it
+        return _run("Optimize", stages, mod)
 
 
 def _run(name: str, stages: list[tvm.transform.Pass], mod: tvm.IRModule) -> tvm.IRModule:

@@ -8,6 +8,7 @@ from tvm.relay.backend.executor_factory import ExecutorFactoryModule
 
 from tvm_ext.base import stock
 from tvm_ext.base.errors import Error
+from tvm_ext.memory import USMP_ALGORITHM
 
 
 def build_with_stock(
@@ -15,12 +16,15 @@ def build_with_stock(
 ) -> ExecutorFactoryModule:
     """`relay.build` with the caller's settings, less the passes that are known to be wrong."""
     outer = tvm.transform.PassContext.current()
+    config = {**stock.SAFE_CONFIG, **dict(outer.config.items())}
+    if "tir.usmp.algorithm" not in config:  # it matters only where USMP is on
+        config.setdefault("tir.usmp.custom_algorithm", USMP_ALGORITHM)
     # The caller's instruments stay outside: entering a second context would reset them.
     inner = tvm.transform.PassContext(
         opt_level=outer.opt_level,
         required_pass=list(outer.required_pass),
         disabled_pass=[*outer.disabled_pass, *stock.UNSAFE_PASSES],
-        config={**stock.SAFE_CONFIG, **dict(outer.config.items())},
+        config=config,
     )
     with stock.quiet_and_offline(), inner:
         library = relay.build(mod, target, **options)

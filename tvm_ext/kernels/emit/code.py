@@ -21,7 +21,7 @@ INDEX = "int64"
 
 
 def vector_type(dtype: str, lanes: int) -> str:
-    return dtype if lanes == 1 else f"{dtype}x{lanes}"
+    return dtype if lanes == 1 else f"{'uint1' if dtype == 'bool' else dtype}x{lanes}"
 
 
 def element_type(value: Value) -> str:
@@ -237,13 +237,14 @@ class Code:
         outer, frame = self._block, self._frame
         self._block, self._frame = [], _Frame()
         yield Tasks(self, tir.ForKind.PARALLEL)
+        forks = any(getattr(s, "kind", None) == tir.ForKind.PARALLEL for s in self._block)
         body = self._close(self._frame, _sequence(self._block))
-        outer.append(tir.AttrStmt(0, "pragma_parallel_launch_point", 1, body))
+        outer.append(tir.AttrStmt(0, "pragma_parallel_launch_point", 1, body) if forks else body)
         self._block, self._frame = outer, frame
 
     def _for(self, start: Index, stop: Index, kind: tir.ForKind) -> Iterator[Index]:
         count = stop - start
-        if isinstance(count, int) and count <= 1 and kind != tir.ForKind.PARALLEL:
+        if isinstance(count, int) and count <= 1:
             yield from [start] * count
             return
         counter = tir.Var("i", INDEX)

@@ -14,11 +14,9 @@ from tvm_ext.kernels.loops.attention import Attention
 def attention_kernel(groups: Groups, weighing: Group, cpu: Cpu) -> Fused:
     if weighing.node.op != "nn.batch_matmul" or weighing.node.attrs["transpose_a"]:
         raise Declined
-    softmax = weighing.node.inputs[0]
-    while softmax.op in RESHAPES and len(softmax.users) == 1:
-        softmax = softmax.inputs[0]
+    softmax = _before_reshapes(weighing.node.inputs[0])
     reduction = read_reduction(softmax) if softmax.op == "nn.softmax" else None
-    scoring = groups.by_exit.get(softmax.inputs[0]) if reduction else None
+    scoring = groups.by_exit.get(_before_reshapes(softmax.inputs[0])) if reduction else None
     if not reduction or not scoring or scoring.node.op != "nn.batch_matmul":
         raise Declined
     heads, queries, keys = shape = scoring.node.tensor.shape
@@ -30,7 +28,7 @@ def attention_kernel(groups: Groups, weighing: Group, cpu: Cpu) -> Fused:
     )
     if not (over_keys and private and aligned) or queries < cpu.lanes or units % cpu.lanes:
         raise Declined
-    operands = Operands()
+    operands = Operands(groups.shuffles)
     operands.computed[softmax] = None
 
     def factor(
@@ -56,6 +54,12 @@ def attention_kernel(groups: Groups, weighing: Group, cpu: Cpu) -> Fused:
         Attention(cpu, heads, queries, keys, depth, units, query, key, score, value, epilogue),
         operands,
     )
+
+
+def _before_reshapes(node: Node) -> Node:
+    while node.op in RESHAPES and len(node.users) == 1:
+        node = node.inputs[0]
+    return node
 
 
 def _scale_queries(query: Formula, key: Formula) -> tuple[Formula, Formula]:

@@ -10,13 +10,14 @@ from tvm_ext.kernels.fusion.formulas import Declined
 from tvm_ext.kernels.fusion.groups import Fused, Group, Groups, Proposal
 from tvm_ext.kernels.fusion.heavy import heavy_kernels
 from tvm_ext.kernels.fusion.light import light_kernel
-from tvm_ext.kernels.fusion.shuffle import shuffle_kernel
+from tvm_ext.kernels.fusion.shuffle import find_shuffles
 from tvm_ext.kernels.loops.kernel import schedules_of
 
 
 def cover(graph: Graph, cpu: Cpu) -> dict[Node, Fused | None]:
     """Each node whose value has to exist, inputs first, with its kernel. None stays as it is."""
     groups = Groups(graph, cpu.lanes)
+    find_shuffles(groups, cpu)
     needed, covered = {graph.result}, {}
     for node in reversed(graph.nodes):
         if node in needed:
@@ -41,5 +42,6 @@ def _proposals(groups: Groups, node: Node, cpu: Cpu) -> Iterator[Proposal]:
         # The epilogue is computed apart, and the anchor gets another chance without it.
         groups.claimed.difference_update(group.epilogue)
         groups.by_exit[group.node] = Group(group.anchor)
-    yield lambda: shuffle_kernel(groups, node, cpu)
+    if node in groups.shuffles:
+        yield lambda: groups.shuffles[node]
     yield lambda: light_kernel(groups, node, cpu)

@@ -23,6 +23,7 @@ class Declined(Exception):
 class Operands:
     """What the formulas of one kernel read, and the nodes that they compute."""
 
+    stored: Collection[Node] = ()  # moves that another kernel makes, so none looks through them
     nodes: list[Node] = field(default_factory=list)
     formulas: list[Formula] = field(default_factory=list)
     computed: dict[Node, None] = field(default_factory=dict)
@@ -120,6 +121,8 @@ class _Writer:
         whole = view == View.whole(node.tensor.elements)
         if node is self.anchor:
             return self(ANCHOR, dtype=node.tensor.dtype) if whole else None
+        if node in self.operands.stored:
+            return None
         if movement := read_moves(node):
             source, own = movement
             possible = moved(source.tensor.elements, own + moves) is not None

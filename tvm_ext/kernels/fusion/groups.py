@@ -47,6 +47,7 @@ class Groups:
         # An integer convolution must see its 8-bit input, so no epilogue may widen it.
         self.claimed = {member for anchor in anchors for member in widening(anchor.node)}
         self.by_exit: dict[Node, Group] = {}
+        self.shuffles: dict[Node, Fused] = {}
         # Latest first: a residual add joins the later branch, whose result is then never stored.
         for anchor in reversed(anchors):
             group = Group(anchor, self._epilogue(anchor.node))
@@ -69,7 +70,8 @@ class Groups:
             seen.add(node)
             members.append(node)
             open_uses -= sum(source in seen for source in node.inputs)
-            if open_uses == 0 and node.tensor.dtype != "bool":
+            # Readers look through a reshape, so the tensor that is stored must come before it.
+            if open_uses == 0 and node.tensor.dtype != "bool" and node.op not in RESHAPES:
                 best = len(members)
             open_uses += len(node.users)
             for user in node.users:

@@ -114,7 +114,7 @@ class _Maker:
         return replace(c, product=product)
 
     def contracting(self, group: Group, *, plain: bool = False) -> Fused:
-        anchor, operands = group.anchor, Operands()
+        anchor, operands = group.anchor, Operands(self.groups.shuffles)
         assert isinstance(anchor, Contracting)
         data = self._input(operands, group, plain=plain)
         epilogue = operands.formula(group.exit, group.epilogue, anchor=group.node)
@@ -141,7 +141,7 @@ class _Maker:
         after: Group | None = None,
         plain: bool = False,
     ) -> Fused:
-        anchor, operands = group.anchor, Operands()
+        anchor, operands = group.anchor, Operands(self.groups.shuffles)
         assert isinstance(anchor, Windowed)
         for earlier, later in ((before, group), (group, after)):
             if earlier and later and earlier.node.tensor.shape != later.node.inputs[0].tensor.shape:

@@ -27,13 +27,13 @@ def light_kernel(groups: Groups, root: Node, cpu: Cpu) -> Fused:
         whole = math.prod(reduction.shape)
         if elements not in (whole, whole // reduction.count):
             continue
-        operands, collapses = Operands(), elements != whole
+        operands, collapses = Operands(groups.shuffles), elements != whole
         moves = (reduction.spreading,) if collapses else ()
         formula = operands.formula(root, members, moves=moves, reduction=reduction)
         if root not in operands.nodes and any(step.op == REDUCE for step in formula.steps):
             kept = moved(whole // reduction.count, [reduction.spreading])
             return Fused(Elementwise(cpu, whole, formula, kept, collapses), operands)
-    operands = Operands()
+    operands = Operands(groups.shuffles)
     formula = operands.formula(root, members)
     view = formula.plain_load[1] if formula.plain_load else None
     if root in operands.nodes or (view and view.is_contiguous and len(members) == 1):

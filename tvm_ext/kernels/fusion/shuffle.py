@@ -3,6 +3,7 @@
 The chain is run on the elements' own addresses, so any mix of operators is understood.
 """
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from tvm_ext.base.graph import Kind, Node, TensorType, Type
 from tvm_ext.base.numpy_ops import evaluate_call
 from tvm_ext.kernels.cpu import Cpu
-from tvm_ext.kernels.fusion.formulas import MOST_MEMBERS, Declined, Operands
+from tvm_ext.kernels.fusion.formulas import Declined, Operands
 from tvm_ext.kernels.fusion.groups import Fused, Groups
 from tvm_ext.kernels.fusion.moves import RESHAPES
 from tvm_ext.kernels.fusion.operators import DTYPES
@@ -25,10 +26,11 @@ _MOVERS = RESHAPES - {"reshape_like"} | {
 }
 _MOST_ELEMENTS = 2**24
 _MOST_CHUNKS = 128  # each has code of its own
-_MOST_SOURCES = 4  # vectors that one vector draws on, on average
+_MOST_MOVERS = 256
+_MOST_SOURCES = 8  # vectors that one vector draws on, on average
 
 
-def is_packed(node: Node, lanes: int) -> bool:
+def _is_packed(node: Node, lanes: int) -> bool:
     return (
         isinstance(node.type, TensorType)
         and len(node.type.shape) == 5
@@ -48,14 +50,24 @@ def _moved_inputs(node: Node) -> tuple[Node, ...] | None:
     return node.inputs if node.op in _MOVERS else None
 
 
-def shuffle_kernel(groups: Groups, root: Node, cpu: Cpu) -> Fused:
-    if not is_packed(root, cpu.lanes) or root.op == "concatenate" or _moved_inputs(root) is None:
-        raise Declined
+def find_shuffles(groups: Groups, cpu: Cpu) -> None:
+    """Give a kernel to each packed tensor at which such a chain ends."""
+    for node in groups.nodes:
+        moves = node.op != "concatenate" and _moved_inputs(node) is not None
+        if moves and _is_packed(node, cpu.lanes) and not all(map(_moved_inputs, node.users)):
+            with contextlib.suppress(Declined):
+                groups.shuffles[node] = _shuffle_kernel(groups, node, cpu)
+                groups.claimed.add(node)
+
+
+def _shuffle_kernel(groups: Groups, root: Node, cpu: Cpu) -> Fused:
     batch, chunks, rows, columns, lanes = root.tensor.shape
     if root.tensor.dtype not in DTYPES or chunks > _MOST_CHUNKS or not root.tensor.elements:
         raise Declined
     chain, sources = _chain(groups, root, lanes)
-    if any((s.tensor.shape[0], *s.tensor.shape[2:4]) != (batch, rows, columns) for s in sources):
+    if not sources or any(
+        (s.tensor.shape[0], *s.tensor.shape[2:4]) != (batch, rows, columns) for s in sources
+    ):
         raise Declined
     starts = np.cumsum([1, *(source.tensor.elements for source in sources)])  # 0 is a zero
     if starts[-1] > _MOST_ELEMENTS:
@@ -80,7 +92,7 @@ def shuffle_kernel(groups: Groups, root: Node, cpu: Cpu) -> Fused:
         raise Declined
     sizes = tuple(source.tensor.shape[1] for source in sources)
     kernel = ChannelShuffle(cpu, batch, rows * columns, root.tensor.dtype, sizes, origins)
-    return Fused(kernel, Operands(sources, computed=dict.fromkeys(chain)))
+    return Fused(kernel, Operands(nodes=sources, computed=dict.fromkeys(chain)))
 
 
 def _chain(groups: Groups, root: Node, lanes: int) -> tuple[list[Node], list[Node]]:
@@ -91,10 +103,10 @@ def _chain(groups: Groups, root: Node, lanes: int) -> tuple[list[Node], list[Nod
         if node in chain or node in sources:
             continue
         inputs = _moved_inputs(node)
-        stands = inputs is None or node in groups.by_exit or not chain.issuperset(node.users)
-        if is_packed(node, lanes) and stands:
+        stands = inputs is None or node in groups.shuffles or not chain.issuperset(node.users)
+        if _is_packed(node, lanes) and stands:
             sources.add(node)
-        elif inputs is None or len(chain) > MOST_MEMBERS:
+        elif inputs is None or len(chain) > _MOST_MOVERS:
             raise Declined
         else:
             chain.add(node)

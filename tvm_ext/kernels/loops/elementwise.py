@@ -69,7 +69,7 @@ class Elementwise(Kernel):
             else _SPAN
         )
         extents = [*(shape[axis] for axis in outer[:cut]), ceil_div(shape[last], span)]
-        with code.threads(self.is_parallel and math.prod(extents) > 1) as tasks:
+        with code.threads(self.is_parallel) as tasks:
             for *task, number in tasks.over(*extents):
                 for rest in _nest(code, [shape[axis] for axis in outer[cut:]]):
                     at = dict(zip(outer, [*task, *rest], strict=True))

@@ -1,0 +1,86 @@
+"""Timing several engines on one model in turns."""
+
+import contextlib
+import json
+import signal
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import runners
+from benchmarks.models import INT8, Model
+
+PEERS = ("onnxruntime", "litert", "openvino")
+
+
+def peers_of(model: Model) -> list[str]:
+    """The first is the format's own runtime."""
+    return ["onnxruntime" if model.is_onnx else "litert"] + ["openvino"] * (model.group != INT8)
+
+
+class Engine:
+    """Stopped between its turns, so that its spinning threads take nothing from the others."""
+
+    def __init__(self, name: str, model: Model, folder: Path, threads: int) -> None:
+        is_peer = name in runners.RUNTIMES
+        path = model.path if is_peer else folder / f"{model.name}.{name}.so"
+        saved = folder / f"{model.name}.{name}.outputs.npz"
+        arguments = [
+            name if is_peer else "tvm",
+            path,
+            folder / f"{model.name}.inputs.npz",
+            threads,
+            saved,
+        ]
+        self.process = subprocess.Popen(
+            [sys.executable, runners.__file__, *map(str, arguments)],
+            stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True,
+        )  # fmt: skip
+        if self._answer() != "ready\n":
+            raise RuntimeError(f"{name} cannot run {model.name}")
+        self.outputs = list(np.load(saved).values())
+
+    def turn(self) -> list[float]:
+        self.process.send_signal(signal.SIGCONT)
+        print(file=self.process.stdin, flush=True)
+        return json.loads(self._answer())
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.communicate()
+
+    def _answer(self) -> str:
+        assert self.process.stdout
+        line = self.process.stdout.readline()
+        self.process.send_signal(signal.SIGSTOP)
+        return line
+
+
+def measure(
+    model: Model, compiled: list[str], folder: Path, *, threads: int, rounds: int
+) -> dict[str, dict]:
+    """Each engine's median seconds, and its largest error over the reference's largest value."""
+    peers = peers_of(model)
+    with contextlib.ExitStack() as stack:
+
+        def start(name: str) -> Engine:
+            return stack.enter_context(contextlib.closing(Engine(name, model, folder, threads)))
+
+        engines = {name: start(name) for name in [*compiled, *peers]}
+        reference = start("litert_reference") if model.group == INT8 else engines[peers[0]]
+        turns = [{name: engine.turn() for name, engine in engines.items()} for _ in range(rounds)]
+    return {
+        name: {
+            "seconds": statistics.median(statistics.median(turn[name]) for turn in turns),
+            "error": max(map(_error, engine.outputs, reference.outputs)),
+        }
+        for name, engine in engines.items()
+    }
+
+
+def _error(actual: np.ndarray, expected: np.ndarray) -> float:
+    exact = expected.astype("float64")
+    return float(np.abs(actual.reshape(exact.shape) - exact).max() / np.abs(exact).max())

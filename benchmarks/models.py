@@ -1,0 +1,70 @@
+"""The benchmark's models, and how to obtain those that are not in the shared folder."""
+
+import subprocess
+import sys
+import venv
+from dataclasses import dataclass, field
+from pathlib import Path
+
+SHARED = Path(__file__).parents[2] / "shared" / "models"
+CACHE = Path(__file__).with_name(".cache")
+FLOAT, TRANSFORMERS, INT8 = "Float CNNs", "Transformers", "int8"
+_TOKENS = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (1, 128))
+
+
+@dataclass(frozen=True)
+class Model:
+    file: str
+    group: str
+    shapes: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return Path(self.file).stem
+
+    @property
+    def is_onnx(self) -> bool:
+        return self.file.endswith(".onnx")
+
+    @property
+    def path(self) -> Path:
+        return (CACHE if self.is_onnx else SHARED) / self.file
+
+
+MODELS = {
+    model.name: model
+    for model in (
+        Model("resnet18.onnx", FLOAT),
+        Model("resnet50.onnx", FLOAT),
+        Model("mobilenet_v2.onnx", FLOAT),
+        Model("efficientnet_b0.onnx", FLOAT),
+        Model("shufflenet_v2.onnx", FLOAT),
+        Model("densenet121.onnx", FLOAT),
+        Model("tiny_vww_f32.tflite", FLOAT),
+        Model("mp_hand_landmark_lite.tflite", FLOAT),
+        Model("mp_face_detection_short_range.tflite", FLOAT),
+        Model("deit_tiny.onnx", TRANSFORMERS),
+        Model("minilm.onnx", TRANSFORMERS, _TOKENS),
+        Model("tiny_kws_int8.tflite", INT8),
+        Model("tiny_vww_int8.tflite", INT8),
+        Model("tiny_resnet_int8.tflite", INT8),
+        Model("tflm_mobilenet_v2_int8.tflite", INT8),
+    )
+}
+
+
+def obtain(models: list[Model]) -> list[Model]:
+    """Export the ONNX models that are missing. Returns the models that are there."""
+    if missing := [model.name for model in models if model.is_onnx and not model.path.exists()]:
+        environment = CACHE / "exporter"
+        venv.create(environment, with_pip=True)
+        python = environment / "bin" / "python"
+        install = [python, "-m", "pip", "install", "--quiet"]
+        needs = ["onnx", "numpy", "pillow", "pyyaml", "huggingface_hub", "safetensors"]
+        subprocess.check_call([*install, "torch==2.13.0", *needs])
+        subprocess.check_call([*install, "--no-deps", "timm", "torchvision"])
+        subprocess.check_call([python, CACHE.with_name("export_models.py"), CACHE, *missing])
+    for model in models:
+        if not model.path.exists():
+            print(f"skipping {model.name}: there is no {model.path}", file=sys.stderr)
+    return [model for model in models if model.path.exists()]

@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# What the Arm, C++ and browser tests need, on Debian or Ubuntu.
+set -euo pipefail
+missing=()
+command -v g++ >/dev/null || missing+=(g++)
+command -v aarch64-linux-gnu-g++ >/dev/null || missing+=(g++-aarch64-linux-gnu)
+command -v qemu-aarch64 >/dev/null || missing+=(qemu-user)
+command -v chromium >/dev/null || missing+=(chromium)
+[ ${#missing[@]} -gt 0 ] || exit 0
+sudo=$([ "$(id -u)" = 0 ] || echo sudo)
+$sudo apt-get update -qq
+$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"

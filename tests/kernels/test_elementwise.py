@@ -1,0 +1,139 @@
+import functools
+import math
+
+import numpy as np
+import pytest
+from tvm import relay
+
+import tvm_ext
+from tests.kernels.graphs import TARGETS, Checked, Maker, kinds, select
+from tests.support import calls, module, run
+from tvm_ext.base.graph import constant
+from tvm_ext.base.kernel_call import OP, KernelCall
+
+
+def random_step(make, values):
+    """One more operator on a value that exists, as (expression, shape)."""
+    x, shape = make.choose(*values[-3:])
+    axis = int(make.rng.integers(len(shape)))
+    kept = tuple(1 if i == axis else extent for i, extent in enumerate(shape))
+    kind = make.choose(
+        "unary", "binary", "binary", "transpose", "reshape", "slice", "reduce", "norm"
+    )
+    if kind == "unary":
+        unary = make.choose(
+            relay.tanh, relay.abs, relay.negative, relay.erf, relay.sigmoid, relay.nn.leaky_relu
+        )
+        return unary(x), shape
+    if kind == "binary":
+        other = make.choose(
+            make.weight(*kept), make.input(*shape[axis:]), *(v for v, s in values if s == shape)
+        )
+        return make.choose(relay.add, relay.subtract, relay.multiply, relay.maximum)(
+            x, other
+        ), shape
+    if kind == "transpose":
+        order = [int(i) for i in make.rng.permutation(len(shape))]
+        return relay.transpose(x, order), tuple(shape[i] for i in order)
+    if kind == "reshape":
+        new = tuple(int(extent) for extent in make.rng.permutation(shape))
+        return relay.reshape(x, new), new
+    if kind == "slice" and shape[axis] > 3:
+        taken = range(1, shape[axis], make.choose(1, 2))
+        sliced = relay.strided_slice(x, [1], [taken.stop], [taken.step], axes=[axis])
+        return sliced, tuple(len(taken) if i == axis else e for i, e in enumerate(shape))
+    if kind == "reduce":
+        reduced = make.choose(relay.mean, relay.max, relay.min, relay.variance)(
+            x, axis, keepdims=True
+        )
+        return make.choose((reduced, kept), (x - reduced, shape), (x * relay.tanh(reduced), shape))
+    return relay.nn.softmax(x, axis), shape
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_graphs_of_light_operators(seed):
+    make, outputs = Maker(seed), []
+    for _ in range(6):
+        shape = make.choose((2, 6, 35), (4, 16, 3, 8), (70, 33), (3, 1, 48))
+        values = [(make.input(*shape), shape)]
+        for _ in range(7):
+            values.append(random_step(make, values))
+        outputs.append(values[-1][0])
+    assert kinds(Checked(outputs).on(TARGETS[seed % len(TARGETS)]))
+
+
+@functools.cache
+def reductions():
+    make = Maker(0)
+    x, integers = make.input(3, 20, 37), make.input(6, 21, dtype="int8")
+    return Checked([
+        relay.nn.layer_norm(x, make.weight(37), make.weight(37)),
+        relay.nn.layer_norm(x, make.weight(20), make.weight(20), axis=1, center=False),
+        relay.sum(x),
+        relay.sum(x, axis=(0, 2)),
+        relay.sqrt(relay.mean(x * x, axis=1, exclude=True)),
+        relay.variance(x, axis=-1, unbiased=True),
+        relay.sum(relay.cast(integers, "int32"), axis=0),
+        relay.max(relay.cast(make.input(6, 21, dtype="int8"), "int32") - relay.const(500), axis=1),
+    ])  # fmt: skip
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_each_reduction_is_one_kernel(target):
+    assert kinds(reductions().on(target)) == ["reduce"] * 8
+
+
+def test_integer_and_boolean_operators():
+    make = Maker(1)
+    a, b, x = make.input(50, dtype="int8"), make.input(50, dtype="uint8"), make.input(5000)
+    wide = relay.cast(a, "int64") * constant(np.arange(50) * 2**24, "int64")
+    Checked([
+        relay.cast(relay.right_shift(wide, constant(31, "int64")), "int32"),
+        relay.abs(a * a) + relay.negative(a),
+        relay.clip(relay.right_shift(b, constant(1, "uint8")), 3, 90),
+        relay.where(constant(np.arange(50) % 3 == 0), a, relay.cast(b, "int8")),
+        relay.where(relay.less(x, x * x), relay.round(x * relay.const(9.0)), relay.floor(x)),
+        relay.cast(x * relay.const(100.0), "int8"),
+        relay.greater(x, relay.const(0.5)),
+    ]).on()  # fmt: skip
+
+
+def test_split_concatenate_and_shuffle_across_blocks_stay_packed():
+    make = Maker(2)
+    x = make.input(2, 8, 9, 9)
+    both = relay.concatenate([make.conv(x, 8, 29), make.conv(x, 8, 29, 3, padding=1)], 1)
+    mixed = relay.reshape(
+        relay.transpose(relay.reshape(both, (2, 2, 29, 9, 9)), (0, 2, 1, 3, 4)), (2, 58, 9, 9)
+    )
+    halves = relay.split(mixed, 2, axis=1)
+    selected = Checked([make.conv(halves[i], 29, 29, 3, groups=29) for i in (0, 1)]).on()
+    assert kinds(selected).count("channel_shuffle") == 2
+    assert not calls(selected, "concatenate", "transpose")
+
+
+def test_only_an_operand_that_is_read_in_step_may_be_overwritten():
+    x, y = relay.var("x", shape=(32, 32)), relay.var("y", shape=(32, 32))
+    (node,) = calls(select(module(x * y + relay.transpose(y))), OP)
+    assert [node.inputs[i].expr.name_hint for i in KernelCall.of(node).overwritable] == ["x"]
+
+
+FUNCTIONS = {
+    relay.exp: np.exp,
+    relay.sigmoid: lambda x: 1 / (1 + np.exp(-x)),
+    relay.tanh: np.tanh,
+    relay.erf: np.vectorize(math.erf),
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_vector_maths_is_within_its_bound(target):
+    sizes = np.concatenate(
+        [np.geomspace(1e-30, 1e30, 4000), np.linspace(0, 6, 60000), np.linspace(6, 110, 9000)]
+    )
+    x = np.concatenate([sizes, -sizes, [np.inf, -np.inf, np.nan]]).astype("float32")
+    var = relay.var("x", shape=x.shape)
+    library = tvm_ext.build(module(relay.Tuple([f(var) for f in FUNCTIONS])), target)
+    for actual, exact in zip(run(library, {"x": x}), FUNCTIONS.values(), strict=True):
+        with np.errstate(over="ignore"):
+            expected = exact(x.astype("float64")).astype("float32")
+        np.testing.assert_allclose(actual, expected, rtol=5e-7, atol=1e-38)

@@ -1,0 +1,128 @@
+"""From the command line's options to a module, a target and a library."""
+
+import os
+import time
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+
+import tvm
+from tvm import relay
+from tvm.relay.backend.executor_factory import ExecutorFactoryModule
+from tvm.target import Target
+
+from tvm_ext.backends import NpuRegion, collecting_regions
+from tvm_ext.base import findings, stock
+from tvm_ext.base.depth import require_compilable_depth
+from tvm_ext.base.errors import Error, explained
+from tvm_ext.base.graph import Graph
+from tvm_ext.base.passes import PREFIX
+from tvm_ext.base.stamp import Stamp
+from tvm_ext.cli.machine import obstacle_to_running
+from tvm_ext.cli.terminal import Advance, Terminal
+from tvm_ext.frontend import load, parse_shape
+from tvm_ext.pipeline import build
+from tvm_ext.report import Report, check_name
+
+
+@dataclass(frozen=True)
+class Built:
+    library: ExecutorFactoryModule
+    seconds: float
+    layout_transforms: int
+    npu_regions: tuple[NpuRegion, ...] = ()
+
+    @property
+    def memory_bytes(self) -> int:
+        """What intermediate tensors take, and the largest workspace of a kernel beside them."""
+        sizes = {
+            str(name): sum(int(size) for size in info.workspace_sizes.values())
+            for name, info in self.library.function_metadata.items()
+        }
+        return sizes.pop("__tvm_main__") + max(sizes.values(), default=0)
+
+
+def load_model(options: Namespace, terminal: Terminal) -> tvm.IRModule:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, shape in map(parse_shape, options.shape):
+        if shapes.setdefault(name, shape) != shape:
+            raise Error(f'--shape gives input "{name}" two shapes. Keep one.')
+    with terminal.step(f"Reading {options.model.name}"):
+        return load(options.model, shapes=shapes)[0]
+
+
+def check_outputs(options: Namespace, *reads: Path | None) -> None:
+    """Refuse, before the long steps, a file that cannot be written or that the command reads."""
+    report = getattr(options, "report", None)
+    if report:
+        check_name(report)
+    taken = {os.path.realpath(path) for path in reads if path}
+    for path in filter(None, (getattr(options, "output", None), report)):
+        if os.path.realpath(path) in taken:
+            raise Error(f"{path}: the command would overwrite its own file. Choose another name.")
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise Error(f"{path}: this is a folder or a device. Name a file.")
+        if not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
+            raise Error(f"{path}: its folder is missing or read-only. Choose another.")
+        taken.add(os.path.realpath(path))
+
+
+def obstacle_to_target(target: Target) -> str | None:
+    if target.kind.name != "llvm":
+        return f"it is for {target.kind.name}, and these commands run on the CPU only"
+    return obstacle_to_running(Stamp.of_target(target))
+
+
+def build_ours(
+    mod: tvm.IRModule, target: Target, options: Namespace, report: Report | None, terminal: Terminal
+) -> Built:
+    found: dict = {}
+    with terminal.step("Compiling") as advance, collecting_regions() as regions:
+        instruments = [_Announcer(advance)] if terminal.shows_progress else []
+        context = tvm.transform.PassContext(
+            opt_level=3, instruments=instruments + ([report] if report else [])
+        )
+        start = time.perf_counter()
+        with context, findings.listening(found.__setitem__):
+            library = build(
+                mod,
+                target,
+                backends=options.backend,
+                records=options.records,
+                memory_limit_bytes=options.memory_limit,
+            )
+    transforms = len(found.get("layout", {}).get("transforms", ()))
+    return Built(library, time.perf_counter() - start, transforms, tuple(regions))
+
+
+def build_stock(mod: tvm.IRModule, target: Target, terminal: Terminal) -> Built:
+    """Plain `relay.build` at level 3, untuned."""
+    require_compilable_depth(mod)
+    context = tvm.transform.PassContext(opt_level=3, config=stock.SAFE_CONFIG)
+    failure = explained("stock TVM cannot compile the model", "Leave --stock out.")
+    with terminal.step("Compiling with stock TVM"), failure, stock.quiet_and_offline(), context:
+        start = time.perf_counter()
+        library = relay.build(mod, target)
+    seconds = time.perf_counter() - start
+    return Built(library, seconds, _stock_transforms(library))
+
+
+def _stock_transforms(library: ExecutorFactoryModule) -> int:
+    [main] = library.function_metadata["__tvm_main__"].relay_primfuncs.values()
+    kernels = [node.expr.op for node in Graph(main.body).calls()]
+    bodies = [kernel.body for kernel in kernels if isinstance(kernel, relay.Function)]
+    return sum(len(Graph(body).calls("layout_transform")) for body in bodies)
+
+
+@tvm.instrument.pass_instrument
+class _Announcer:
+    """Shows which of our passes is running."""
+
+    def __init__(self, advance: Advance) -> None:
+        self._advance = advance
+
+    def run_before_pass(self, _: tvm.IRModule, info: tvm.transform.PassInfo) -> None:
+        if (name := str(info.name)).startswith(PREFIX):
+            self._advance(None, name.removeprefix(PREFIX))
+        elif name.startswith("tir."):
+            self._advance(None, "Generating code")

@@ -1,0 +1,37 @@
+"""`tvm-ext run`: one inference, on arrays from files."""
+
+from argparse import Namespace
+
+import numpy as np
+
+from tvm_ext.base.errors import Error
+from tvm_ext.cli.arrays import listed, read_inputs, spelled, write_outputs
+from tvm_ext.cli.building import check_outputs
+from tvm_ext.cli.library import Library
+from tvm_ext.cli.terminal import Terminal
+
+_VALUES_SHOWN = 12
+
+
+def run(options: Namespace, terminal: Terminal) -> None:
+    check_outputs(options, options.library)
+    library = Library.load(options.library)
+    inputs = read_inputs([*options.files, *options.input], library.inputs)
+    if missing := {name: t for name, t in library.inputs.items() if name not in inputs}:
+        raise Error(f"no values for {listed(missing)}. Give NAME=FILE.npy, or a .npz file.")
+    outputs = library.run(inputs)
+    if options.output:
+        if options.output.suffix.lower() == ".npy" and len(outputs) != 1:
+            raise Error(f"{options.output} cannot hold {len(outputs)} outputs. Name a .npz file.")
+        write_outputs(options.output, outputs)
+    for number, array in enumerate(outputs):
+        terminal.say(f"output_{number} {spelled(array)}: {_gist(array)}")
+    if options.output:
+        terminal.say(f"Wrote {options.output}.")
+
+
+def _gist(array: np.ndarray) -> str:
+    if array.size <= _VALUES_SHOWN:
+        return " ".join(map(str, array.flat))
+    place = [int(index) for index in np.unravel_index(array.argmax(), array.shape)]
+    return f"from {array.min()!s} to {array.max()!s}, the largest at {place}"

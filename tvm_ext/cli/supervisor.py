@@ -1,0 +1,101 @@
+"""Running a command in a child process, because native code logs, crashes and ignores Ctrl-C."""
+
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import NoReturn
+
+from tvm_ext.base.errors import summarize
+from tvm_ext.cli.terminal import complain, interrupted
+
+INTERRUPTED = 130
+_SECONDS_TO_STOP = 3
+_CAUSES: dict[int, str] = {
+    signal.SIGILL: "the library has instructions that this CPU lacks. Compile the model here.",
+    signal.SIGKILL: "the command was killed, perhaps for lack of memory. Use smaller inputs.",
+    signal.SIGFPE: "the model divided an integer by zero. Check its inputs.",
+}
+
+
+def supervised(command: Callable[[], int], *, show_logs: bool) -> int:
+    """The command's exit status. Its temporary files go, however it ends."""
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="tvm_ext-", ignore_cleanup_errors=True)
+    except OSError as error:
+        complain(f"no temporary folder ({error.strerror}). Set TMPDIR to a folder with room.")
+        return 1
+    with folder, tempfile.TemporaryFile(dir=folder.name) as log:
+        watched, held = os.pipe()
+        sys.stdout.flush()
+        if (child := os.fork()) == 0:
+            os.close(held)
+            tempfile.tempdir = os.environ["TMPDIR"] = folder.name
+            if not show_logs:
+                sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+                os.dup2(log.fileno(), 2)
+            _be_child(command, watched)
+        status = _wait(child)
+        if status == INTERRUPTED:
+            complain("interrupted. Earlier files are whole.")
+        elif status < 0:
+            log.seek(0)
+            last_words = log.read().decode(errors="replace").strip().splitlines()[-1:]
+            complain(_CAUSES.get(-status) or _crash(-status, last_words))
+            return 1
+        return status
+
+
+def _be_child(command: Callable[[], int], watched: int) -> NoReturn:
+    def end_with_parent() -> None:
+        os.read(watched, 1)
+        os._exit(1)
+
+    def interrupt(*_: object) -> NoReturn:
+        # Once only, so that cleaning up goes undisturbed; and silently, since TVM turns the
+        # exception into errors of its own.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+        interrupted.set()
+        raise KeyboardInterrupt
+
+    status = 1
+    try:
+        threading.Thread(target=end_with_parent, daemon=True).start()
+        signal.signal(signal.SIGINT, interrupt)
+        status = command()
+    finally:
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
+
+
+def _wait(child: int) -> int:
+    stopping = False
+
+    def stop(_: int, __: FrameType | None) -> None:
+        nonlocal stopping
+        os.kill(child, signal.SIGKILL if stopping else signal.SIGINT)
+        stopping = True
+        signal.alarm(_SECONDS_TO_STOP)
+
+    earlier = {s: signal.signal(s, stop) for s in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)}
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    signal.alarm(0)
+    for number, handler in earlier.items():
+        signal.signal(number, handler)
+    if status and sys.stderr.isatty():
+        sys.stderr.write("\x1b[?25h")  # a progress bar that was cut short has hidden the cursor
+    return INTERRUPTED if stopping and status else status
+
+
+def _crash(number: int, last_words: list[str]) -> str:
+    said = "".join(f" ({summarize(RuntimeError(line))})" for line in last_words)
+    return (
+        f"native code crashed: {signal.strsignal(number)}{said}. "
+        "Check that the files are whole; --verbose shows TVM's log."
+    )

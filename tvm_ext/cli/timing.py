@@ -1,0 +1,57 @@
+"""Timing whole libraries, and the kernels inside one."""
+
+import json
+import os
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import tvm
+
+from tvm_ext.base.text import counted
+from tvm_ext.cli.library import Library
+
+_ROUNDS = 5
+_PROFILES = 5
+
+
+def latencies(libraries: Sequence[Library], seconds: float) -> list[list[float]]:
+    """The seconds of single runs. The libraries take turns, so that noise falls on all alike."""
+    samples: list[list[float]] = [[] for _ in libraries]
+    turn_seconds = seconds / _ROUNDS / len(libraries)
+    for _ in range(_ROUNDS):
+        for library, times in zip(libraries, samples, strict=True):
+            end = time.perf_counter() + turn_seconds
+            first = True
+            while first or time.perf_counter() < end:
+                timer = library.executor.module.time_evaluator("run", tvm.cpu(), 1, repeat=3)
+                times += timer().results
+                first = False
+    return samples
+
+
+def kernel_times(library: Library, inputs: Mapping[str, np.ndarray]) -> list[dict]:
+    """The median seconds of each node, in whole runs, so that caches are as they would be."""
+    profile = library.profiler(inputs)
+    runs = [json.loads(profile([]).json())["calls"] for _ in range(_PROFILES)]
+    nodes = [(i, node) for i, node in enumerate(library.graph["nodes"]) if node["op"] != "null"]
+    return [
+        {
+            "node": index,
+            "name": node["name"],
+            "seconds": statistics.median(c["Duration (us)"]["microseconds"] for c in calls) / 1e6,
+        }
+        for (index, node), *calls in zip(nodes, *runs, strict=True)
+        if node["attrs"]["func_name"] != "__nop"
+    ]
+
+
+def describe_threads() -> str:
+    threads = counted(tvm.runtime.num_threads(), "thread")
+    if "TVM_NUM_THREADS" in os.environ or "OMP_NUM_THREADS" in os.environ:
+        return f"On {threads}."
+    return (
+        f"On {threads}, of {counted(os.cpu_count() or 1, 'core')}: TVM's default on x86 is half "
+        "the cores. Choose with --threads N, and with TVM_NUM_THREADS where you deploy."
+    )
