@@ -9,8 +9,8 @@ from tvm import relay
 from tvm_ext.base.passes import typed
 
 # (channels out, expansion, kernel size, stride)
-_BLOCKS = ((16, 1, 3, 1), (24, 6, 3, 2), (24, 6, 3, 1), (40, 6, 5, 2), (80, 6, 3, 2))
-_STEM_CHANNELS, _HEAD_CHANNELS, _CLASSES = 32, 320, 100
+_BLOCKS = ((16, 1, 3, 1), (24, 6, 3, 2), (24, 6, 3, 1), (40, 6, 5, 2))
+_STEM_CHANNELS, _HEAD_CHANNELS, _CLASSES = 32, 160, 100
 
 
 def efficient_network(image_size: int = 224) -> tvm.IRModule:

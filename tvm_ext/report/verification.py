@@ -1,0 +1,91 @@
+"""Finding the first pass that changes a module's values."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvm_ext.base.deviation import largest_error, proves_nothing, tolerance
+from tvm_ext.base.errors import Error, explained
+from tvm_ext.base.graph import TensorType
+from tvm_ext.base.passes import typed
+from tvm_ext.base.samples import input_types, sample_inputs
+from tvm_ext.base.values import as_module
+from tvm_ext.equivalence import evaluate
+from tvm_ext.report.snapshot import Snapshot
+
+SAME, CHANGED = "same", "changed"
+
+
+@dataclass(frozen=True)
+class _Run:
+    snapshot: Snapshot
+    inputs: dict[str, np.ndarray]
+    outputs: list[np.ndarray]
+
+
+class Verifier:
+    def __init__(self) -> None:
+        self.first_change: dict[str, str] | None = None
+        self._runs: list[_Run] = []
+
+    def judge(self, name: str, before: Snapshot, after: Snapshot) -> str:
+        """The verdict: "same", "changed", or "not checked: " and why."""
+        if before.same_as(after):
+            return SAME
+        if self.first_change:
+            return "not checked: an earlier pass changed the values"
+        try:
+            expected = self._run(before, None)
+            if proves_nothing(expected.outputs):
+                raise Error("random inputs give only NaN; bind the weights first")
+            actual = self._run(after, expected.inputs)
+        except Error as error:
+            return f"not checked: {error}"
+        if (detail := _difference(expected.outputs, actual.outputs)) is None:
+            return SAME
+        self.first_change = {"pass": name, "detail": detail}
+        warnings.warn(f"the pass {name} changes the module's values: {detail}", stacklevel=1)
+        return CHANGED
+
+    def _run(self, snapshot: Snapshot, inputs: dict[str, np.ndarray] | None) -> _Run:
+        if snapshot.is_lowered:
+            raise Error("the module is lowered")
+        if snapshot.has_kernels:
+            raise Error("the module holds compiled kernels, which tvm-ext compile checks")
+        with explained("TVM cannot type the module", "Check it with InferType."):
+            mod = typed(as_module(snapshot.module()))
+        for run in reversed(self._runs):
+            if (inputs is None or run.inputs is inputs) and _alike(run.snapshot, snapshot):
+                return run
+        types = input_types(mod)
+        if inputs is None:
+            earlier = self._runs[-1].inputs if self._runs else None
+            fits = earlier is not None and _types_of(earlier) == types
+            inputs = earlier if earlier and fits else sample_inputs(types, {}, mod)
+        elif not types.items() <= _types_of(inputs).items():
+            raise Error("the pass changes the module's inputs")
+        self._runs.append(_Run(snapshot, inputs, evaluate(mod, inputs)))
+        # The first is what a Sequential's result is compared with.
+        del self._runs[1:-2]
+        return self._runs[-1]
+
+
+def _alike(a: Snapshot, b: Snapshot) -> bool:
+    """Many passes copy a module that they leave as it is. The hash sees the last bit of a float."""
+    return a.same_as(b) or (a.counts == b.counts and a.digest == b.digest)
+
+
+def _types_of(inputs: dict[str, np.ndarray]) -> dict[str, TensorType]:
+    return {name: TensorType(array.shape, str(array.dtype)) for name, array in inputs.items()}
+
+
+def _difference(expected: list[np.ndarray], actual: list[np.ndarray]) -> str | None:
+    if len(expected) != len(actual):
+        return f"{len(expected)} outputs became {len(actual)}"
+    for number, (want, got) in enumerate(zip(expected, actual, strict=True)):
+        if (want.shape, want.dtype) != (got.shape, got.dtype):
+            return f"output {number} became {got.dtype}{list(got.shape)}"
+        if (error := largest_error([want], [got])) > tolerance(want):
+            return f"output {number} moved by {error:.2g} of its largest value"
+    return None
