@@ -54,6 +54,7 @@ def all_cases() -> list[TestCase]:
 
 def is_ordinary(case: TestCase) -> bool:
     """Not random, not an expanded function, and with booleans, integers and IEEE floats only."""
+    assert case.model
     graph = case.model.graph
     types = [info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)]
     plain = all(t and onnx.helper.tensor_dtype_to_np_dtype(t).name in DTYPES for t in types)
@@ -80,6 +81,7 @@ def _shape_inputs(graph: onnx.GraphProto) -> set[str]:
 
 def prepared(case: TestCase) -> tuple[onnx.ModelProto, dict[str, Any], list[Any]]:
     """The model with its shape, axis and scalar inputs constant; its other inputs; its results."""
+    assert case.model and case.data_sets
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
     given, expected = case.data_sets[0]

@@ -99,7 +99,7 @@ def main(source, count, first=0):
                 tvm_ext.load(path)
                 loaded += 1
             except tvm_ext.Error as error:
-                assert "MemoryError" not in str(error) and "allocate" not in str(error), error
+                assert not re.search("MemoryError|enough memory|allocate", str(error)), error
     print(f"loaded {loaded}")
 
 

@@ -120,7 +120,8 @@ def test_local_functions_and_subgraphs(tmp_path):
             m = Mul(n, n) }>
     }
     <domain: "local", opset_import: ["": 21, "local": 1]>
-    Outer <slope: float = 0.5> (v) => (w) { u = local.Inner<gain: float = @slope>(v)  w = Add(u, v) }
+    Outer <slope: float = 0.5> (v) => (w) {
+        u = local.Inner<gain: float = @slope>(v)  w = Add(u, v) }
     <domain: "local", opset_import: ["": 21]>
     Inner <gain> (v) => (w) { w = LeakyRelu<alpha: float = @gain>(v) }
     """
@@ -224,7 +225,8 @@ def test_the_work_for_a_layer_does_not_grow_with_the_graph(tmp_path, monkeypatch
     ("body", "opset", "message"),
     [
         (
-            "a = Det(x)  b = local.Mine(a)  y = If(b) <then_branch=t () => (p) { p = RandomNormalLike(x) }>",
+            "a = Det(x)  b = local.Mine(a)"
+            " y = If(b) <then_branch=t () => (p) { p = RandomNormalLike(x) }>",
             21,
             r"unsupported operators: Det, RandomNormalLike, local\.Mine\. ",
         ),

@@ -14,7 +14,7 @@ RELU, RELU_N1_TO_1, RELU6, TANH = 1, 2, 3, 4
 
 
 class Writer:
-    """A model in which every operator's result is an output. A grid is (scale, zero point[, axis])."""
+    """Every operator's result is an output. A grid is (scale, zero point[, axis])."""
 
     def __init__(self, seed=0):
         self.rng = np.random.default_rng(seed)
@@ -51,7 +51,7 @@ class Writer:
         return self.const(random(self.rng, shape, dtype).clip(-127), dtype, grid)
 
     def op(self, name, inputs, dtype="float32", grid=None, options=None, count=1, **fields):
-        """`options` names the options table, and `fields` fills it; bytes make a custom operator."""
+        """`options` names the table that `fields` fill, or is a custom operator's bytes."""
         code = getattr(schema.BuiltinOperator, name, schema.BuiltinOperator.CUSTOM)
         custom = name if code == schema.BuiltinOperator.CUSTOM else None
         self.model.operatorCodes.append(schema.OperatorCodeT(min(code, 127), custom, 1, code))

@@ -45,6 +45,8 @@ def test_convolutions(dtype, tmp_path):
         m, "CONV_2D", dtype, x, (5, 2, 3, 8), 1e-3, -128, **conv, dilationWFactor=2, padding=VALID
     )
     layer(m, "CONV_2D", dtype, plane, (32, 1, 1, 1), 0.06, **conv, fusedActivationFunction=RELU6)
+    padded = m.op("PAD", [x[0], m.const([[0, 0], [1, 0], [2, 3], [0, 0]])], dtype, x[1]), x[1]
+    layer(m, "CONV_2D", dtype, padded, (8, 3, 3, 8), 1e-3, **conv, padding=SAME)
     conv |= {"options": "DepthwiseConv2D", "depthMultiplier": 1}
     layer(
         m, "DEPTHWISE_CONV_2D", dtype, x, (1, 3, 3, 8), 4e-3, **conv, fusedActivationFunction=RELU
@@ -115,6 +117,8 @@ def test_pools_means_pads_and_concatenation(dtype, tmp_path):
     for name, size, padding in [("AVERAGE", 2, VALID), ("AVERAGE", 3, SAME), ("MAX", 3, SAME)]:
         window = {"filterHeight": size, "filterWidth": 2, "strideH": 2, "strideW": 1}
         m.op(f"{name}_POOL_2D", [x], dtype, x_grid, "Pool2D", padding=padding, **window)
+    whole = {"filterHeight": 7, "filterWidth": 6, "strideH": 1, "strideW": 1, "padding": VALID}
+    m.op("AVERAGE_POOL_2D", [x], dtype, x_grid, "Pool2D", **whole)
     for axes, keep, out in [([1, 2], True, x_grid), ([1, 2], False, y_grid), ([-1], True, y_grid)]:
         m.op("MEAN", [x, m.const(axes)], dtype, out, "Reducer", keepDims=keep)
     m.op("PAD", [x, m.const([[0, 0], [1, 2], [0, 1], [0, 3]])], dtype, x_grid)

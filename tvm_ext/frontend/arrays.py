@@ -45,8 +45,6 @@ def clip(x: Tensor, low: float, high: float) -> Tensor:
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     axis = parts[0].axis(axis)
     filled = [part for part in parts if 0 not in part.dims] or list(parts)
-    if all(part.array is not None for part in filled):
-        return Tensor.of(np.concatenate([part.value for part in filled], axis, casting="no"))
     return filled[0] if len(filled) == 1 else emit(relay.concatenate, filled, axis)
 
 
@@ -118,8 +116,6 @@ def take(x: Tensor, indices: Tensor | np.ndarray, axis: int) -> Tensor:
         indices = where(indices < 0, indices + extent, indices)
     elif ((indices.array < -extent) | (indices.array >= extent)).any():
         raise Error(f"an index lies outside an axis of {extent}")
-    elif x.array is not None and indices.size <= extent:
-        return Tensor.of(x.array.take(indices.array, axis))
     else:
         indices = Tensor.of(indices.array % max(extent, 1), "int32")
     return emit(relay.take, x, indices, axis=axis)

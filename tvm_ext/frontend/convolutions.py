@@ -29,7 +29,7 @@ def convolve_transposed(x: Tensor, weight: Tensor, window: Window, groups: int =
     strides, reach = np.array(window.strides), np.array(window.reach)
     cuts = np.array([window.before, window.after])
     extra = np.maximum(-cuts[1], 0)
-    padding = cuts + [0 * extra, extra]
+    padding = np.array([cuts[0], cuts[1] + extra])
     plain = x.rank == 4 and groups == 1 and max(window.dilations) == 1
     if plain and (extra < strides).all() and (padding >= 0).all() and (padding < reach).all():
         return emit(

@@ -2,9 +2,8 @@
 
 import enum
 import re
-from collections.abc import Iterable
 
-from tvm_ext.base.errors import Error
+from tvm_ext.frontend.errors import Refusal
 
 _EXPORT = "Export the model with torch.onnx.export, and give that file."
 _UNPACK = "Unpack it, and give the model inside."
@@ -39,10 +38,6 @@ class Format(enum.Enum):
     RELAY = "Relay text"
 
 
-class Refusal(Error):
-    """The file is no model that we read; the message has its own remedy."""
-
-
 def identify(content: bytes) -> Format:
     if not content:
         raise Refusal("the file is empty. Download or export the model again.")
@@ -62,12 +57,3 @@ def identify(content: bytes) -> Format:
 def decode(content: bytes, *, errors: str = "strict") -> str:
     wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
     return content.decode("utf-16" if wide else "utf-8-sig", errors)
-
-
-def refuse_operators(names: Iterable[str]) -> None:
-    """One error for all the operators that a model needs and we lack, if there are any."""
-    if listed := sorted(set(names)):
-        raise Refusal(
-            f"unsupported operator{'s' * (len(listed) > 1)}: {', '.join(listed)}. "
-            "Export the model with standard operators in their place, or cut it before them."
-        )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tvm_ext.base.errors import Error
+from tvm_ext.frontend.errors import Unsupported
 
 RANK = 12
 ELEMENTS = 2**31 - 1  # of one tensor: TVM's kernels index with 32 bits
@@ -17,14 +18,16 @@ STEPS = 2_048  # of one unrolled loop or recurrent layer, and the parts of one s
 def check_shape(dims: Sequence[int | None], *, elements: int = ELEMENTS) -> None:
     known = [extent for extent in dims if extent is not None]
     if len(dims) > RANK:
-        raise Error(f"a tensor has {len(dims)} axes; the limit is {RANK}")
+        raise Unsupported(f"a tensor has {len(dims)} axes; the limit is {RANK}")
     if min(known, default=0) < 0:
         raise Error(f"a tensor has the impossible shape {tuple(dims)}")
     if math.prod(max(extent, 1) for extent in known) > elements:
-        raise Error(f"a tensor of shape {tuple(dims)} exceeds the limit of {elements:,} elements")
+        raise Unsupported(
+            f"a tensor of shape {tuple(dims)} exceeds the limit of {elements:,} elements"
+        )
 
 
 def steps(count: int) -> range:
     if count > STEPS:
-        raise Error(f"it would be unrolled into {count:,} steps; the limit is {STEPS:,}")
+        raise Unsupported(f"it would be unrolled into {count:,} steps; the limit is {STEPS:,}")
     return range(count)

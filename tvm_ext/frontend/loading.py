@@ -12,8 +12,8 @@ from tvm.ir import diagnostics
 
 from tvm_ext.base import stock
 from tvm_ext.base.errors import Error, summarize
-from tvm_ext.frontend.formats import Format, Refusal, identify
-from tvm_ext.frontend.shapes import ShapeError
+from tvm_ext.frontend.errors import Refusal, Unsupported
+from tvm_ext.frontend.formats import Format, identify
 
 
 def load(
@@ -31,17 +31,25 @@ def load(
     try:
         with stock.quiet_and_offline(), _diagnostics_raised(), np.errstate(all="ignore"):
             return relay.transform.InferType()(_read(Path(path), shapes or {})), {}
-    except (Refusal, ShapeError) as error:
-        raise Error(f"{path}: {error}") from None
-    except Error as error:
-        raise Error(
-            f"{path}: {str(error).rstrip('.')}. If the file is whole, export the model without that."
-        ) from error
     except Exception as error:
-        raise Error(
-            f"{path}: the file is cut short or damaged ({summarize(error).rstrip('.')}). "
-            "Download or export the model again."
-        ) from error
+        # Names come from the file, and must not steer the terminal.
+        message = "".join(c if c.isprintable() else "?" for c in _explained(error, bool(shapes)))
+        raise Error(f"{path}: {message}") from error
+
+
+def _explained(error: Exception, has_shapes: bool) -> str:
+    if isinstance(error, Refusal):
+        return str(error)
+    fact, again = summarize(error).rstrip("."), "download or export the model again"
+    if isinstance(error, MemoryError):
+        return f"there is not enough memory to read it ({fact}). Free some, or use a smaller model."
+    if not isinstance(error, Error):
+        return f"the file is cut short or damaged ({fact}). {again.capitalize()}."
+    if isinstance(error, Unsupported) or isinstance(error.__cause__, Unsupported):
+        return f"{fact}. Export the model without this, or cut it before that point."
+    if has_shapes:
+        return f"{fact}. Check the input shapes; if they are right, {again}."
+    return f"{fact}. The file seems damaged; {again}."
 
 
 def _read(path: Path, shapes: Mapping[str, Sequence[int]]) -> tvm.IRModule:

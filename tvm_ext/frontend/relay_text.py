@@ -15,7 +15,8 @@ from tvm import relay
 from tvm_ext.base.errors import summarize
 from tvm_ext.base.passes import with_functions
 from tvm_ext.frontend import limits, shapes
-from tvm_ext.frontend.formats import Refusal, decode, refuse_operators
+from tvm_ext.frontend.errors import Refusal, refuse_operators
+from tvm_ext.frontend.formats import decode
 
 _HEADER = '#[version = "0.0.5"]'
 _NO_CODE = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)

@@ -8,11 +8,13 @@ from tvm import relay
 from tvm_ext.frontend.arrays import arange, sliced, take
 from tvm_ext.frontend.tensor import Tensor, emit
 
+_LAYOUTS: dict[tuple[int, ...], str] = {(1, 2): "NHWC", (2, 3): "NCHW"}  # by the image's axes
+
 
 def nearest(x: Tensor, sources: Mapping[int, np.ndarray]) -> Tensor:
     """`take` along several axes; as an image resize where that repeats each pixel alike."""
     moved = {a: s for a, s in sources.items() if not np.array_equal(s, arange(x.shape[a]))}
-    layout = {(1, 2): "NHWC", (2, 3): "NCHW"}.get(tuple(sorted(moved))) if x.rank == 4 else None
+    layout = _LAYOUTS.get(tuple(sorted(moved))) if x.rank == 4 else None
     if layout and all(
         np.array_equal(source, arange(x.shape[axis]).repeat(len(source) // x.shape[axis]))
         for axis, source in moved.items()

@@ -6,14 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from tvm_ext.base.errors import Error
 from tvm_ext.frontend import limits
+from tvm_ext.frontend.errors import Refusal
 
 Shape = tuple[int, ...]
 Declared = Sequence[int | str] | None  # a str is a free dimension's name; None, an unknown rank
 UNNAMED = "?"
-
-
-class ShapeError(Error):
-    """The caller's shapes are at fault, not the file; the message has its own remedy."""
 
 
 def parse_shape(text: str) -> tuple[str, Shape]:
@@ -25,7 +22,7 @@ def parse_shape(text: str) -> tuple[str, Shape]:
     extents = re.split(r"\s*[,xX\N{MULTIPLICATION SIGN}]\s*|\s+", dims) if dims else []
     valid = all(re.fullmatch(r"0*[1-9][0-9]{0,17}", extent) for extent in extents)
     if not (name.strip() and valid and (extents or bracketed)):
-        raise ShapeError(
+        raise Refusal(
             f'"{text}" is no input shape. Give a name and positive numbers, '
             "as in --shape input=1,3,224,224."
         )
@@ -36,7 +33,7 @@ def resolve(declared: Mapping[str, Declared], given: Mapping[str, Sequence[int]]
     """The shape of each input. A named dimension that one shape fixes holds for the others."""
     if unknown := [name for name in given if name not in declared]:
         names = ", ".join(f'"{name}"' for name in declared) or "none"
-        raise ShapeError(f'the model has no input "{unknown[0]}". Its inputs are: {names}.')
+        raise Refusal(f'the model has no input "{unknown[0]}". Its inputs are: {names}.')
     shapes = {name: _checked(name, shape, declared[name]) for name, shape in given.items()}
     named: dict[int | str, set[int]] = {}
     for name, shape in shapes.items():
@@ -53,7 +50,7 @@ def resolve(declared: Mapping[str, Declared], given: Mapping[str, Sequence[int]]
             if dims is None or len(shapes[name]) != len(filled):
                 free[name] = filled
     if free:
-        raise ShapeError(_ask_for(free))
+        raise Refusal(_ask_for(free))
     return [shapes[name] for name in declared]
 
 
@@ -62,17 +59,17 @@ def _checked(name: str, shape: Sequence[int], declared: Declared) -> Shape:
         extents = tuple(map(operator.index, shape))
         limits.check_shape(extents)
     except (TypeError, Error) as error:
-        raise ShapeError(
+        raise Refusal(
             f'{shape!r} cannot be the shape of input "{name}": {error}. '
             "Give a tuple of positive integers."
         ) from error
     if 0 in extents:
-        raise ShapeError(f'{extents} leaves input "{name}" empty. Give positive numbers.')
+        raise Refusal(f'{extents} leaves input "{name}" empty. Give positive numbers.')
     if declared is not None and (
         len(declared) != len(extents)
         or any(isinstance(d, int) and d != e for d, e in zip(declared, extents, strict=True))
     ):
-        raise ShapeError(
+        raise Refusal(
             f'input "{name}" has the shape {_spelled(declared)}, which {extents} does not fit. '
             "Change only its free dimensions, or export the model with that shape."
         )

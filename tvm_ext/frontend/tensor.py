@@ -17,13 +17,25 @@ import tvm
 from tvm import relay
 
 from tvm_ext.base.errors import Error, summarize
-from tvm_ext.base.graph import Graph, Kind, Node, address, array_view, constant
+from tvm_ext.base.graph import (
+    Graph,
+    Kind,
+    Node,
+    TensorType,
+    address,
+    array_view,
+    constant,
+    read_type,
+)
+from tvm_ext.base.numpy_ops import evaluate_call
 from tvm_ext.frontend import limits
+from tvm_ext.frontend.errors import LayerError, Refusal, Unsupported
 
 DTYPES = frozenset(
     ["bool", "float16", "float32", "float64"]
     + [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 )
+_SMALL_ELEMENTS = 2**14  # folding blows no constant up beyond this
 _span: ContextVar[relay.Span | None] = ContextVar("span", default=None)
 
 
@@ -37,7 +49,9 @@ class Tensor:
     ) -> None:
         limits.check_shape(dims)
         if depth > limits.DEPTH:
-            raise Error(f"the graph is over {limits.DEPTH:,} operators deep, too deep for TVM")
+            raise Unsupported(
+                f"the graph is over {limits.DEPTH:,} operators deep, too deep for TVM"
+            )
         self._expr = expr
         self.dims = tuple(dims)  # None where an extent depends on the data
         self.dtype = dtype
@@ -72,7 +86,9 @@ class Tensor:
     def shape(self) -> tuple[int, ...]:
         known = tuple(extent for extent in self.dims if extent is not None)
         if len(known) != self.rank:
-            raise Error("the shape of its input depends on the data, which is not supported here")
+            raise Unsupported(
+                "the shape of its input depends on the data, which is not supported here"
+            )
         return known
 
     @property
@@ -86,7 +102,7 @@ class Tensor:
     @property
     def value(self) -> np.ndarray:
         if self.array is None:
-            raise Error("a shape, an axis or a like operand is not a constant, as it must be")
+            raise Unsupported("a shape, an axis or a like operand is not a constant, as it must be")
         return self.array
 
     def ints(self) -> list[int]:
@@ -167,7 +183,9 @@ class Tensor:
 
 def supported(dtype: str) -> str:
     if dtype not in DTYPES:
-        raise Error(f"tensors of type {'string' if dtype == 'object' else dtype} are not supported")
+        raise Unsupported(
+            f"tensors of type {'string' if dtype == 'object' else dtype} are not supported"
+        )
     return dtype
 
 
@@ -177,8 +195,10 @@ def layer(name: str, operator: str) -> Iterator[None]:
     token = _span.set(_span_named(name))
     try:
         yield
+    except (Refusal, LayerError):  # the name of an inner layer has those of its callers
+        raise
     except Exception as error:
-        raise Error(f'{operator} "{name}": {summarize(error)}') from error
+        raise LayerError(f'{operator} "{name}": {summarize(error)}') from error
     finally:
         _span.reset(token)
 
@@ -208,6 +228,8 @@ def emit_all(build: Callable[..., Any], *args: Any, **attrs: Any) -> list[Tensor
     if isinstance(fragment, relay.expr.TupleWrapper):
         fragment = fragment.astuple()
     result_type = relay.transform.InferTypeLocal(fragment)
+    if not sources and (array := _folded(fragment, result_type)) is not None:
+        return [Tensor.of(array)]
     expr, length = _joined(fragment, {var: tensor.expr for var, tensor in sources})
     depth = length + max((tensor.depth for _, tensor in sources), default=0)
     if isinstance(result_type, relay.TensorType):
@@ -225,6 +247,22 @@ def function(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> relay.Funct
     results = [output.expr for output in outputs]
     body = results[0] if len(results) == 1 else relay.Tuple(results)
     return relay.Function([tensor.expr for tensor in inputs], body)
+
+
+def _folded(fragment: relay.Expr, result_type: relay.Type) -> Any:
+    """The value of one operator on constants: shape arithmetic, and weights being prepared."""
+    *operands, call = Graph(fragment).nodes
+    result = read_type(result_type)
+    if not call.op or not isinstance(result, TensorType) or any(node.op for node in operands):
+        return None
+    stored = sum(node.value.size for node in operands if node.kind is Kind.CONSTANT)
+    if result.elements > max(stored, _SMALL_ELEMENTS):
+        return None
+    values = [
+        tuple(field.value for field in x.inputs) if x.kind is Kind.TUPLE else x.value
+        for x in call.inputs
+    ]
+    return evaluate_call(call.op, call.attrs, values, result)
 
 
 def _joined(fragment: relay.Expr, sources: dict[relay.Var, relay.Expr]) -> tuple[relay.Expr, int]:

@@ -10,7 +10,7 @@ import numpy as np
 from tvm import relay
 
 from tvm_ext.base.fixed_point import split_multiplier
-from tvm_ext.base.graph import Kind, Node
+from tvm_ext.base.graph import Kind, Node, TensorType
 from tvm_ext.quantized import softmax, tables
 from tvm_ext.quantized.integers import (
     centred,
@@ -101,9 +101,15 @@ def _average_pool(site: Site) -> relay.Expr | None:
     parameters = scalars(*site.node.inputs[1:])
     if parameters is None or parameters[:2] != parameters[2:]:
         return None
-    # An integer pool truncates. Of twice the values, that leaves the bit which decides a rounding.
-    doubled = relay.cast(site.operand(0), "int32") * number(2)
-    twice = relay.Call(relay.op.get("nn.avg_pool2d"), [doubled], site.node.expr.attrs)
+    # Integer means truncate. Of twice the values, that leaves the bit which decides the rounding.
+    wide, attrs, image = relay.cast(site.operand(0), "int32"), site.node.attrs, site.node.inputs[0]
+    axes = [attrs["layout"].index(axis) for axis in "HW"]
+    size = isinstance(image.type, TensorType) and tuple(image.type.shape[axis] for axis in axes)
+    if size == attrs["pool_size"] and not any(attrs["padding"]):
+        total = relay.sum(wide, axes, keepdims=True)
+        twice = total * number(2) / number(math.prod(attrs["pool_size"]))
+    else:
+        twice = relay.Call(relay.op.get("nn.avg_pool2d"), [wide * number(2)], site.node.expr.attrs)
     return relay.cast(shifted(twice + number(1) + shifted(twice, 31), 1), site.dtype)
 
 

@@ -12,9 +12,8 @@ from tvm import relay
 from tvm_ext.base.errors import Error
 from tvm_ext.base.quantization import Arithmetic, with_arithmetic
 from tvm_ext.frontend import limits, shapes
-from tvm_ext.frontend.formats import refuse_operators
+from tvm_ext.frontend.errors import Unsupported, refuse_operators
 from tvm_ext.frontend.from_onnx import functions, operators
-from tvm_ext.frontend.from_onnx.folding import folded
 from tvm_ext.frontend.from_onnx.node import Converter, Node, Value
 from tvm_ext.frontend.from_onnx.operators import Opsets
 from tvm_ext.frontend.from_onnx.storage import dtype_name, read_tensor
@@ -34,7 +33,7 @@ def convert(
     declared = {info.name: info.type for info in graph.input if info.name not in weights}
     for name, input_type in declared.items():
         if not input_type.HasField("tensor_type"):
-            raise Error(f'input "{name}" is no tensor, which is not supported')
+            raise Unsupported(f'input "{name}" is no tensor, which is not supported')
     resolved = shapes.resolve({name: _dims(t.tensor_type) for name, t in declared.items()}, given)
     inputs = {
         name: Tensor.input(name, shape, dtype_name(input_type.tensor_type.elem_type))
@@ -45,7 +44,7 @@ def convert(
     results = importer.run_graph(graph, dict(inputs), opsets, 0)
     for info, value in zip(graph.output, results, strict=True):
         if not isinstance(value, Tensor):
-            raise Error(f'output "{info.name}" is no tensor, which is not supported')
+            raise Unsupported(f'output "{info.name}" is no tensor, which is not supported')
         outputs.append(value)
     main = function(list(inputs.values()), outputs)
     return with_arithmetic(main, Arithmetic.ONNX) if importer.is_quantized else main
@@ -86,15 +85,15 @@ class _Importer:
         self, nodes: Sequence[onnx.NodeProto], scope: Scope, opsets: Opsets, nesting: int
     ) -> None:
         if nesting > limits.NESTING:
-            raise Error(f"functions and subgraphs are nested over {limits.NESTING} deep")
+            raise Unsupported(f"functions and subgraphs are nested over {limits.NESTING} deep")
         self._layers += len(nodes)
         if self._layers > limits.LAYERS:
-            raise Error(f"the model unfolds into over {limits.LAYERS:,} layers")
+            raise Unsupported(f"the model unfolds into over {limits.LAYERS:,} layers")
         for proto in _in_order(nodes):
             with layer(functions.layer_name(proto), proto.op_type):
                 results = self._run_node(proto, scope, opsets, nesting)
                 if any(proto.output[len(results) :]):
-                    raise Error(f"its output number {len(results) + 1} is not supported")
+                    raise Unsupported(f"its output number {len(results) + 1} is not supported")
             scope.update(zip(proto.output, results, strict=False))
 
     def _run_node(
@@ -109,14 +108,13 @@ class _Importer:
         if body is None:
             operator = operators.find(proto.domain, proto.op_type, opsets)
             if isinstance(operator, str):
-                raise Error(f"it needs the unsupported operator {operator}")
+                raise Unsupported(f"it needs the unsupported operator {operator}")
             attributes = operator.attributes(proto)
             if operator.converter is not None:
                 attrs = {name: self._attribute(value) for name, value in attributes.items()}
                 node = Node(proto.op_type, operator.version, attrs, proto.output, run_subgraph)
                 self.is_quantized |= node.op.startswith(("Q", "Dequantize"))
-                results = self._apply(operator.converter, node, inputs)
-                return folded(proto, opsets, inputs, results)
+                return self._apply(operator.converter, node, inputs)
             assert operator.schema is not None
             body = functions.definition(operator.schema, proto, attributes, inputs)
         inner: Scope = dict.fromkeys(body.input) | dict(zip(body.input, inputs, strict=False))
@@ -129,7 +127,7 @@ class _Importer:
         halves = [x for x in inputs if isinstance(x, Tensor) and x.dtype == "float16"]
         widen = bool(halves) and not converter.exact_types
         if widen:
-            rounded = not isinstance(inputs[0], Tensor) or inputs[0].dtype not in _WIDE
+            rounded = not isinstance(inputs[0], Tensor) or inputs[0].dtype != "float32"
             for x in halves:
                 if x not in self._unrounded:
                     self._unrounded[x] = x.astype("float32")
@@ -152,9 +150,6 @@ class _Importer:
         if proto.type == onnx.AttributeProto.STRINGS:
             return [text.decode() for text in value]
         return value.decode() if isinstance(value, bytes) else value
-
-
-_WIDE = ("float32", "float64")
 
 
 def _look_up(scope: Scope, name: str) -> Value:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import onnx
 
-from tvm_ext.base.errors import Error
+from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.tensor import Tensor
 
 # The converters were checked against the changelog up to this operator set. An operator that
@@ -36,7 +36,7 @@ class Node:
 
     def choice(self, name: str, options: dict[Any, Any], default: Any = None) -> Any:
         if (value := self.get(name, default)) not in options:
-            raise Error(f"{name}={value!r} is not supported")
+            raise Unsupported(f"{name}={value!r} is not supported")
         return options[value]
 
     def wants(self, output: int) -> bool:

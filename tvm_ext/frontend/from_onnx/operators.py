@@ -91,6 +91,6 @@ def _find(domain: str, op: str, opset: int) -> Operator | str:
     schema = onnx.defs.get_schema(op, opset, domain)
     if converter and converter.since <= schema.since_version <= AUDITED_OPSET:
         return Operator(schema, converter)
-    if schema.has_function or schema.has_context_dependent_function:
+    if schema.has_function or schema.has_context_dependent_function:  # type: ignore[attr-defined]
         return Operator(schema, None)
     return f"{name} (version {schema.since_version})" if converter else name

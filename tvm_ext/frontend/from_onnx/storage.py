@@ -1,6 +1,7 @@
 """Reading an ONNX file and the tensors that it holds or points to."""
 
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from onnx import numpy_helper
 
 from tvm_ext.base.errors import Error
 from tvm_ext.frontend import limits
-from tvm_ext.frontend.formats import Refusal
+from tvm_ext.frontend.errors import Refusal
 from tvm_ext.frontend.tensor import Tensor
 
 
@@ -56,8 +57,9 @@ def _external_bytes(proto: onnx.TensorProto, model_path: Path) -> bytes:
         )
     if not path.is_file():
         raise Refusal(f'its external data "{location}" is missing. Put that file beside the model.')
-    bits = {"4": 4, "2": 2}.get(dtype_name(proto.data_type).partition("_")[0].lstrip("uintfloa"))
-    bits = bits or 8 * onnx.helper.tensor_dtype_to_np_dtype(proto.data_type).itemsize
+    packed = re.match(r"(?:u?int|float)([246])(?!\d)", dtype_name(proto.data_type))
+    itemsize = onnx.helper.tensor_dtype_to_np_dtype(proto.data_type).itemsize
+    bits = int(packed[1]) if packed else 8 * itemsize
     offset, length = int(entries.get("offset", 0)), -(-math.prod(proto.dims) * bits // 8)
     if not 0 <= offset <= path.stat().st_size - length:
         raise Refusal(f'its external data "{location}" is cut short. Download that file again.')

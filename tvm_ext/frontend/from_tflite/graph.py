@@ -8,7 +8,7 @@ from tvm import relay
 from tvm_ext.base.errors import Error
 from tvm_ext.base.quantization import Arithmetic, with_arithmetic
 from tvm_ext.frontend import limits, shapes
-from tvm_ext.frontend.formats import refuse_operators
+from tvm_ext.frontend.errors import Unsupported, refuse_operators
 from tvm_ext.frontend.from_tflite import scales
 from tvm_ext.frontend.from_tflite.converters import QUANTIZED, REAL, SELECTING
 from tvm_ext.frontend.from_tflite.storage import Model, Operator, Slot
@@ -20,7 +20,7 @@ def convert(content: bytes, given: Mapping[str, Sequence[int]]) -> relay.Functio
     refuse_operators(name for name in model.operator_names if name not in REAL | SELECTING)
     declared = {slot.name: _declared(slot, resized=slot.name in given) for slot in model.inputs}
     if len(declared) != len(model.inputs):
-        raise Error("two inputs have the same name, which is not supported")
+        raise Unsupported("two inputs have the same name, which is not supported")
     values = {
         slot: Tensor.input(slot.name, shape, slot.dtype)
         for slot, shape in zip(model.inputs, shapes.resolve(declared, given), strict=True)
@@ -34,10 +34,10 @@ def convert(content: bytes, given: Mapping[str, Sequence[int]]) -> relay.Functio
 
     for op in model.operators():
         with layer(op.outputs[0].name, op.name):
-            results = _apply(op, [slot and value(slot) for slot in op.inputs])
+            results = _apply(op, [value(slot) if slot else None for slot in op.inputs])
             for slot, result in zip(op.outputs, results, strict=True):
                 if result.dtype != slot.dtype:
-                    raise Error(f"a {slot.dtype} result from these operands is not supported")
+                    raise Unsupported(f"a {slot.dtype} result from these operands is not supported")
                 values[slot] = result
     main = function(inputs, [value(slot) for slot in model.outputs])
     quantized = any(slot.quantization for slot in values)

@@ -3,9 +3,9 @@
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base.errors import Error
 from tvm_ext.base.fixed_point import round_half_away
 from tvm_ext.frontend import arrays
+from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_tflite.storage import Operator, Slot
 from tvm_ext.frontend.tensor import Tensor, emit
 
@@ -25,11 +25,8 @@ def _axis(slot: Slot) -> int:
 def dequantize(x: Tensor, slot: Slot) -> Tensor:
     if x.array is None:
         return emit(relay.qnn.dequantize, x, *operands(slot), axis=_axis(slot))
-    scale, zero_point = (
-        arrays.along(part, _axis(slot), x).value if part.rank else part.value
-        for part in operands(slot)
-    )
-    return Tensor.of((x.array.astype("int64") - zero_point).astype("float32") * scale)
+    scale, zero_point = (arrays.along(p, _axis(slot), x) if p.rank else p for p in operands(slot))
+    return (x.astype("float32") - zero_point.astype("float32")) * scale
 
 
 def quantize(x: Tensor, slot: Slot) -> Tensor:
@@ -68,7 +65,7 @@ def clamp(x: Tensor, bounds: tuple[float, float], slot: Slot) -> Tensor:
 
 def _bounds(kind: int) -> tuple[float, float]:
     if kind not in BOUNDS:
-        raise Error(f"fused activation number {kind} is not supported")
+        raise Unsupported(f"fused activation number {kind} is not supported")
     return BOUNDS[kind]
 
 

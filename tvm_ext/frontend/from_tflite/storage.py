@@ -11,6 +11,7 @@ import tflite
 
 from tvm_ext.base.errors import Error
 from tvm_ext.frontend import limits
+from tvm_ext.frontend.errors import Unsupported
 
 
 def _names(enumeration: type) -> dict[int, str]:
@@ -93,13 +94,15 @@ class Model:
         self._content = content
         self.table = tflite.Model.GetRootAs(content)
         if self.table.Version() != 3:
-            raise Error(f"version {self.table.Version()} of the TFLite schema is not supported")
+            raise Unsupported(
+                f"version {self.table.Version()} of the TFLite schema is not supported"
+            )
         self._graph = _entry(self.table, "Subgraphs", 0)
         self._slot = functools.cache(self._read_slot)
         self.inputs = [self._slot(index) for index in _integers(self._graph.InputsAsNumpy())]
         self.outputs = [self._slot(index) for index in _integers(self._graph.OutputsAsNumpy())]
         if self._graph.OperatorsLength() > limits.LAYERS:
-            raise Error(f"the model has over {limits.LAYERS:,} layers")
+            raise Unsupported(f"the model has over {limits.LAYERS:,} layers")
         self._tables = [self._graph.Operators(i) for i in range(self._graph.OperatorsLength())]
         self.operator_names = [self._name(table) for table in self._tables]
 
@@ -156,7 +159,7 @@ class Model:
         elif re.fullmatch(r"bool|u?int\d+|float\d+", dtype):
             values = raw.view(dtype)
         else:
-            raise Error(f"tensors of type {dtype} are not supported")
+            raise Unsupported(f"tensors of type {dtype} are not supported")
         sparsity = tensor.Sparsity()
         return values.reshape(shape) if sparsity is None else _densified(values, shape, sparsity)
 
@@ -180,7 +183,7 @@ def _quantization(
     table: tflite.QuantizationParameters | None, shape: tuple[int, ...]
 ) -> Quantization | None:
     if table is not None and table.DetailsType():
-        raise Error("blockwise and custom quantization are not supported")
+        raise Unsupported("blockwise and custom quantization are not supported")
     if table is None or not table.ScaleLength():
         return None
     scale, axis = table.ScaleAsNumpy(), table.QuantizedDimension()

@@ -1,7 +1,7 @@
 """Elementwise operators and matrix products."""
 
 import functools
-import math
+import operator
 
 import numpy as np
 from tvm import relay
@@ -9,6 +9,7 @@ from tvm import relay
 from tvm_ext.base.errors import Error
 from tvm_ext.frontend import arrays
 from tvm_ext.frontend.arrays import where
+from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.node import Node, converts
 from tvm_ext.frontend.from_onnx.storage import dtype_name
 from tvm_ext.frontend.tensor import Tensor, emit, supported
@@ -85,9 +86,9 @@ def round_(node: Node, x: Tensor) -> Tensor:
 
 @converts("Pow", since=7)
 def power(node: Node, x: Tensor, exponent: Tensor) -> Tensor:
-    if exponent.array is not None and exponent.size == 1 and exponent.rank <= x.rank:
-        if exponent.array.item() in (1, 2, 3):  # a call of pow() does not vectorise
-            return math.prod([x] * (int(exponent.array.item()) - 1), start=x)  # type: ignore[call-overload]
+    scalar = exponent.array is not None and exponent.size == 1 and exponent.rank <= x.rank
+    if scalar and (count := exponent.value.item()) in (1, 2, 3):  # pow() does not vectorise
+        return functools.reduce(operator.mul, [x] * int(count))
     if x.is_float:
         return emit(relay.power, x, exponent.astype(x.dtype))
     return emit(relay.power, x.astype("float64"), exponent.astype("float64")).astype(x.dtype)
@@ -215,7 +216,7 @@ def gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     a = a.moveaxis(-1, -2) if node["transA"] and a.rank > 1 else a
     product = arrays.dense(a, b if node["transB"] else b.transpose(1, 0))
     if not a.is_float and (node["alpha"] % 1 or node["beta"] % 1):
-        raise Error("fractional factors on integers are not supported")
+        raise Unsupported("fractional factors on integers are not supported")
     if node["alpha"] != 1:
         product *= node["alpha"]
     if c is None or node["beta"] == 0:

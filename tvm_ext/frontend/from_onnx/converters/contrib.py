@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from tvm import relay
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend import arrays
+from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.converters.quantization import dequantize, quantize
 from tvm_ext.frontend.from_onnx.node import CONVERTERS, Node, converts
 from tvm_ext.frontend.tensor import Tensor, emit
 
-_ON_ONE_OPERAND = {  # with the defaults of their attributes
+_ON_ONE_OPERAND: dict[str, dict[str, float]] = {  # with the defaults of their attributes
     "AveragePool": {},
     "GlobalAveragePool": {},
     "LeakyRelu": {"alpha": 0.01},
@@ -32,7 +32,7 @@ def quick_gelu(node: Node, x: Tensor) -> Tensor:
 @converts(*(f"com.microsoft.QLinear{op}" for op in _ON_ONE_OPERAND))
 def qlinear_unary(node: Node, x: Tensor, *parameters: Tensor) -> Tensor:
     if node.get("channels_last"):
-        raise Error("channels_last=1 is not supported")
+        raise Unsupported("channels_last=1 is not supported")
     x_scale, x_zero, scale, *zero = parameters
     op = node.op.removeprefix("QLinear")
     plain = replace(

@@ -6,6 +6,7 @@ import numpy as np
 
 from tvm_ext.base.errors import Error
 from tvm_ext.frontend import arrays, limits
+from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.node import Node, Value, converts
 from tvm_ext.frontend.tensor import Tensor
 
@@ -20,7 +21,7 @@ def if_(node: Node, condition: Tensor) -> tuple[Value, ...]:
         node.run(node["then_branch"], []), node.run(node["else_branch"], []), strict=True
     ):
         if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape):
-            raise Error("branches whose results differ in shape are not supported")
+            raise Unsupported("branches whose results differ in shape are not supported")
         results.append(arrays.where(condition.reshape(), a, b))
     return tuple(results)
 
@@ -43,7 +44,7 @@ def loop(
 
 def _known(value: Value) -> int:
     if not isinstance(value, Tensor) or value.array is None:
-        raise Error("a loop whose length depends on the data is not supported")
+        raise Unsupported("a loop whose length depends on the data is not supported")
     return value.array.item()
 
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend import arrays
 from tvm_ext.frontend.convolutions import convolve, convolve_transposed, with_bias
+from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.node import Node, converts
 from tvm_ext.frontend.tensor import Tensor, emit
 from tvm_ext.frontend.windows import Window
@@ -22,7 +22,7 @@ _AUTO_PAD = {name: name for name in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWE
 def _plain_window(node: Node, x: Tensor, kernel: Sequence[int]) -> Window:
     rank = x.rank - 2
     if not 1 <= rank <= 3:
-        raise Error(f"{rank} spatial axes are not supported")
+        raise Unsupported(f"{rank} spatial axes are not supported")
     explicit = node.choice("auto_pad", _AUTO_PAD, "") == "NOTSET"
     pads = (explicit and node.get("pads")) or [0] * 2 * rank
     strides, dilations = (node.get(name) or [1] * rank for name in ("strides", "dilations"))
@@ -79,7 +79,7 @@ def average_pool(node: Node, x: Tensor) -> Tensor:
     overhang = np.maximum(np.subtract(window.after, stated.after), 0).tolist()
     if counted and any(overhang):  # the stated pads count, but what ceil_mode adds does not
         if max(window.dilations) > 1:  # ONNX Runtime and the standard's own test disagree here
-            raise Error("ceil_mode with count_include_pad and dilations is not supported")
+            raise Unsupported("ceil_mode with count_include_pad and dilations is not supported")
         after = np.minimum(window.after, stated.after).tolist()
         x = arrays.pad(x, [(0, 0), (0, 0), *zip(window.before, after, strict=True)])
         window = replace(window, image=x.shape[2:], before=[0] * len(after), after=overhang)

@@ -7,6 +7,7 @@ from tvm import relay
 
 from tvm_ext.base.errors import Error
 from tvm_ext.frontend import arrays, limits
+from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.node import Node, Value, converts
 from tvm_ext.frontend.from_onnx.storage import dtype_name
 from tvm_ext.frontend.tensor import Tensor, emit
@@ -63,7 +64,7 @@ def dropout(
     node: Node, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     if training and training.value.item() and (ratio is None or ratio.value.item()):
-        raise Error("it is in training mode")
+        raise Unsupported("it is in training mode")
     kept = Tensor.of(1, "bool" if node.version >= 10 else x.dtype)
     return x, arrays.broadcast(kept, x.shape) if node.wants(1) else kept
 

@@ -7,6 +7,7 @@ from tvm import relay
 
 from tvm_ext.base.errors import Error
 from tvm_ext.frontend import arrays
+from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.node import Node, converts
 from tvm_ext.frontend.tensor import Tensor, emit, emit_all
 
@@ -33,7 +34,7 @@ def softmax(node: Node, x: Tensor) -> Tensor:
 @converts("BatchNormalization", since=6)
 def batch_normalization(node: Node, x: Tensor, *statistics: Tensor) -> Tensor:
     if node.get("training_mode") or not node.get("spatial", 1):
-        raise Error("it is in training mode, or not spatial")
+        raise Unsupported("it is in training mode, or not spatial")
     operands = [operand.astype(x.dtype) for operand in statistics]
     return emit_all(relay.nn.batch_norm, x, *operands, axis=x.axis(1), epsilon=node["epsilon"])[0]
 
@@ -55,11 +56,10 @@ def layer_normalization(
     node: Node, x: Tensor, scale: Tensor, bias: Tensor | None = None
 ) -> Tensor | tuple[Tensor, ...]:
     axis, epsilon = x.axis(node["axis"]), node["epsilon"]
-    vector = x.dims[-1:]
-    if axis == x.rank - 1 and scale.dims == vector == (bias or scale).dims:
-        if not any(node.outputs[1:]):
-            bias = bias or scale.like([0] * scale.size)
-            return emit(relay.nn.layer_norm, x, scale, bias, axis=-1, epsilon=epsilon)
+    vectors = scale.dims == x.dims[-1:] == (bias or scale).dims
+    if axis == x.rank - 1 and vectors and not any(node.outputs[1:]):
+        bias = bias or scale.like([0] * scale.size)
+        return emit(relay.nn.layer_norm, x, scale, bias, axis=-1, epsilon=epsilon)
     result, mean, factor = _standardized(x, range(axis, x.rank), epsilon)
     return (result * scale + bias if bias else result * scale), mean, factor
 

@@ -3,9 +3,9 @@
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend import arrays
 from tvm_ext.frontend.convolutions import convolve, with_bias
+from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.converters.convolution import window_of
 from tvm_ext.frontend.from_onnx.node import Node, converts
 from tvm_ext.frontend.from_onnx.storage import dtype_name
@@ -32,7 +32,7 @@ def quantize(
     x: Tensor, scale: Tensor, zero: Tensor | None, dtype: str, axis: int = 1, block: int = 0
 ) -> Tensor:
     if "int" not in supported(dtype):
-        raise Error(f"quantizing to {dtype} is not supported")
+        raise Unsupported(f"quantizing to {dtype} is not supported")
     zero = (zero or Tensor.of(0)).astype("int32")
     if _fits_qnn(dtype, scale, zero) and x.dtype == scale.dtype == "float32":
         return emit(relay.qnn.quantize, x, scale.reshape(), zero.reshape(), out_dtype=dtype)
@@ -48,9 +48,7 @@ def dequantize(
     if x.array is None and _fits_qnn(x.dtype, scale, zero):
         return emit(relay.qnn.dequantize, x, scale.reshape(), zero.astype("int32").reshape())
     scale, zero = (_spread(parameter, x, axis, block) for parameter in (scale, zero))
-    if any(operand.array is None for operand in (x, scale, zero)):
-        return (x.astype("float32") - zero) * scale
-    return Tensor.of((x.value.astype("float32") - zero.value) * scale.value)
+    return (x.astype("float32") - zero) * scale
 
 
 @converts("QuantizeLinear", "com.microsoft.QuantizeLinear", exact_types=True)
@@ -80,13 +78,9 @@ def dynamic_quantize_linear(node: Node, x: Tensor) -> tuple[Tensor, ...]:
 
 def _centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
     if x.dtype not in _BYTES:
-        raise Error(f"operands of type {x.dtype} are not supported")
+        raise Unsupported(f"operands of type {x.dtype} are not supported")
     wide = x.astype("int16")
-    if zero is None:
-        return wide
-    zero = _spread(zero.astype("int16"), x, axis)
-    known = wide.array is not None and zero.array is not None
-    return Tensor.of(wide.value - zero.value) if known else wide - zero
+    return wide - _spread(zero.astype("int16"), x, axis) if zero else wide
 
 
 @converts("MatMulInteger")

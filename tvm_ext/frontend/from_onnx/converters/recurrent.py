@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from tvm import relay
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend import arrays
+from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.node import Node, converts
 from tvm_ext.frontend.tensor import Tensor, emit
 
@@ -18,7 +18,7 @@ _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, Tr
 
 @dataclass(frozen=True)
 class _Cell:
-    """One direction of a layer. Each method maps a step's inputs and the state to the next state."""
+    """One direction of a layer. A step maps its inputs and the state to the next state."""
 
     node: Node
     functions: list[Callable[[Tensor], Tensor]]
@@ -124,5 +124,5 @@ def _functions(node: Node, direction: int) -> list[Callable[[Tensor], Tensor]]:
     stated = node.get("activations") or _DEFAULTS[node.op] * 2
     names = [name.lower() for name in stated[direction * count :][:count]]
     if unknown := [name for name in names if name not in _FUNCTIONS]:
-        raise Error(f"the activation {unknown[0]} is not supported")
+        raise Unsupported(f"the activation {unknown[0]} is not supported")
     return [functools.partial(emit, _FUNCTIONS[name]) for name in names]

@@ -44,8 +44,7 @@ def _reduced(op: str, x: Tensor, axes: list[int], *, keep: bool) -> Tensor:
     if 0 in x.dims:
         shape = [1 if a in axes else n for a, n in enumerate(x.shape) if keep or a not in axes]
         return arrays.broadcast(x.like(_neutral(op, x)), shape)
-    result = emit(_REDUCTIONS[op], x, axes, keepdims=keep)
-    return result
+    return emit(_REDUCTIONS[op], x, axes, keepdims=keep)
 
 
 def _neutral(op: str, x: Tensor) -> float:

@@ -8,6 +8,7 @@ from tvm import relay
 
 from tvm_ext.base.errors import Error
 from tvm_ext.frontend import arrays, limits, resampling
+from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.node import Node, converts
 from tvm_ext.frontend.tensor import Tensor, emit
 
@@ -57,7 +58,7 @@ def resize(node: Node, x: Tensor, *operands: Tensor | None) -> Tensor:
     elif method == 1 and (mode := _relay_mode(node, x, axes)):
         result = resampling.bilinear(x, [axes[2].new, axes[3].new], "NCHW", mode)
     elif not x.is_float:
-        raise Error("interpolating integers is not supported")
+        raise Unsupported("interpolating integers is not supported")
     else:
         result = x
         for number, axis in axes.items():

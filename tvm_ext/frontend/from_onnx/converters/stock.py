@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from tvm.relay.frontend import onnx as tvm_onnx
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend import arrays
+from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.node import Node, converts
 from tvm_ext.frontend.tensor import Tensor, emit_all
 
@@ -35,7 +35,9 @@ def grid_sample(node: Node, x: Tensor, grid: Tensor) -> tuple[Tensor, ...] | Ten
     # "nearest" is left out: TVM rounds halves away from zero.
     modes = {"linear": "bilinear", "bilinear": "bilinear", "cubic": "bicubic", "bicubic": "bicubic"}
     if x.rank != 4 or grid.shape[::3] != (x.shape[0], 2):
-        raise Error(f"a grid of shape {grid.shape} on a tensor of shape {x.shape} is not supported")
+        raise Unsupported(
+            f"a grid of shape {grid.shape} on a tensor of shape {x.shape} is not supported"
+        )
     return _stock(node, x, grid, mode=node.choice("mode", modes))
 
 
@@ -56,7 +58,7 @@ def fourier_transform(
     node: Node, x: Tensor, length: Tensor | None = None, axis: Tensor | None = None
 ) -> tuple[Tensor, ...]:
     if node["inverse"] and node["onesided"]:
-        raise Error("the one-sided inverse is not supported")
+        raise Unsupported("the one-sided inverse is not supported")
     along = x.axis(axis.value.item() if axis else node.get("axis", -2))
     extra = length.value.item() - x.shape[along] if length else 0
     x = arrays.pad(x, [(0, extra * (other == along)) for other in range(x.rank)])

@@ -1,10 +1,9 @@
 """Elementwise operators, softmax and reductions."""
 
-import numpy as np
 from tvm import relay
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend import arrays
+from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_tflite import scales
 from tvm_ext.frontend.from_tflite.storage import Operator
 from tvm_ext.frontend.from_tflite.table import QUANTIZED, REAL, SELECTING, converts
@@ -44,8 +43,6 @@ _RELUS = {
 _REDUCTIONS = {"MEAN": relay.mean, "SUM": relay.sum} | {
     f"REDUCE_{kind.upper()}": getattr(relay, kind) for kind in ("all", "any", "max", "min", "prod")
 }
-# For the shape arithmetic of models with a free batch.
-_ON_SHAPES = {"ADD": np.add, "MUL": np.multiply, "SUB": np.subtract, "MAXIMUM": np.maximum}
 
 
 @converts(REAL, *_UNARY)
@@ -66,10 +63,7 @@ def quantized_unary(op: Operator, x: Tensor) -> Tensor | None:
 @converts(REAL, *_BINARY)
 @converts(SELECTING, "MAXIMUM", "MINIMUM")
 def binary(op: Operator, a: Tensor, b: Tensor) -> Tensor:
-    result = emit(_BINARY[op.name], a, b)
-    if op.name in _ON_SHAPES and result.rank <= 1 and a.array is not None and b.array is not None:
-        result = Tensor.of(_ON_SHAPES[op.name](a.array, b.array))
-    return scales.fused(op, result)
+    return scales.fused(op, emit(_BINARY[op.name], a, b))
 
 
 @converts(QUANTIZED, *_QUANTIZED_BINARY)
@@ -93,8 +87,6 @@ def square(op: Operator, a: Tensor, b: Tensor | None = None) -> Tensor:
 
 @converts(REAL, "FLOOR_DIV")
 def floor_divide(op: Operator, a: Tensor, b: Tensor) -> Tensor:
-    if not a.is_float and a.array is not None and b.array is not None:
-        return Tensor.of(a.array // b.array)
     return emit(relay.floor_divide, a, b)
 
 
@@ -181,10 +173,8 @@ def cast(op: Operator, x: Tensor) -> Tensor:
 @converts(SELECTING, "REDUCE_MAX", "REDUCE_MIN")
 def reduce(op: Operator, x: Tensor, axes: Tensor) -> Tensor:
     reduced, keep = sorted({x.axis(axis) for axis in axes.ints()}), bool(op.option("KeepDims"))
-    if op.name == "REDUCE_PROD" and x.array is not None:
-        return Tensor.of(x.array.prod(tuple(reduced), keepdims=keep), x.dtype)
     if 0 in x.dims:
-        raise Error("an empty input is not supported")
+        raise Unsupported("an empty input is not supported")
     return emit(_REDUCTIONS[op.name], x, reduced, keepdims=keep) if reduced else x
 
 

@@ -12,6 +12,7 @@ from tvm_ext.base.errors import Error
 from tvm_ext.base.fixed_point import round_half_away
 from tvm_ext.frontend import arrays, resampling
 from tvm_ext.frontend.convolutions import convolve_transposed, with_bias
+from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_tflite import scales
 from tvm_ext.frontend.from_tflite.storage import Operator
 from tvm_ext.frontend.from_tflite.table import QUANTIZED, REAL, SELECTING, converts
@@ -65,7 +66,7 @@ def fully_connected(op: Operator, x: Tensor, weight: Tensor, bias: Tensor | None
 
 def _rows(op: Operator, x: Tensor, weight: Tensor) -> Tensor:
     if op.option("WeightsFormat"):
-        raise Error("shuffled weights are not supported")
+        raise Unsupported("shuffled weights are not supported")
     _, depth = weight.shape
     return x.reshape(-1, depth)
 
@@ -83,7 +84,7 @@ def quantized_layer(
         return None
     channel_axis = 3 if op.name == "DEPTHWISE_CONV_2D" else 0
     if filters.scale.ndim and filters.quantization and filters.quantization.axis != channel_axis:
-        raise Error("scales along another axis than the output channels are not supported")
+        raise Unsupported("scales along another axis than the output channels are not supported")
     parameters = [
         Tensor.of(part)
         for part in (source.zero_point, filters.zero_point, source.scale, filters.scale)
@@ -183,16 +184,6 @@ def quantized_average_pool(op: Operator, x: Tensor) -> Tensor | None:
         relay.qnn.avg_pool2d, x, *parameters, **_pool_attrs(op, x), count_include_pad=False
     )
     return scales.fused(op, pooled)
-
-
-@converts(REAL, "LOCAL_RESPONSE_NORMALIZATION")
-def local_response_normalization(op: Operator, x: Tensor) -> Tensor:
-    size = 2 * min(op.option("Radius"), x.shape[3]) + 1
-    if size < 1:
-        raise Error("its radius must not be negative")
-    return emit(
-        relay.nn.lrn, x, size, 3, op.option("Bias"), op.option("Alpha") * size, op.option("Beta")
-    )
 
 
 @converts(REAL, "RESIZE_BILINEAR")

@@ -7,8 +7,8 @@ import numpy as np
 from tvm import relay
 
 from tvm_ext.base import fixed_point
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend import arrays
+from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_tflite import scales
 from tvm_ext.frontend.from_tflite.storage import Operator
 from tvm_ext.frontend.from_tflite.table import QUANTIZED, REAL, converts
@@ -26,7 +26,7 @@ _Step = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 def _unrolled(op: Operator, given: dict[int, Tensor], x: Tensor, step: _Step) -> Tensor:
     """`step(x[t], hidden, cell)` returns the next `(hidden, cell)`."""
     if op.option("DiagonalRecurrentTensors"):
-        raise Error("diagonal recurrent weights are not supported")
+        raise Unsupported("diagonal recurrent weights are not supported")
     time = 0 if op.option("TimeMajor") else 1
     hidden, cell = (  # one row, so that it broadcasts over a resized batch
         arrays.broadcast(Tensor.of(state.value[:1]), (x.shape[1 - time], 1))
@@ -52,7 +52,7 @@ def _joined(given: dict[int, Tensor], group: int) -> Tensor:
 def lstm(op: Operator, *inputs: Tensor | None) -> Tensor:
     given, activation = _present(inputs), op.option("FusedActivationFunction")
     if op.operand(_WEIGHTS + _FORGET).quantization:
-        raise Error("hybrid and 16-bit LSTM layers are not supported")
+        raise Unsupported("hybrid and 16-bit LSTM layers are not supported")
     gates = [gate for gate in _GATES if _WEIGHTS + gate in given]
     recurrent = _joined(given, _RECURRENT)
 
@@ -93,7 +93,7 @@ def integer_lstm(op: Operator, *inputs: Tensor | None) -> Tensor | None:
     if given[0].dtype != "int8":
         return None
     if given.keys() != {*range(9), *range(_BIAS, _PROJECTION), _HIDDEN_STATE, _CELL_STATE}:
-        raise Error(
+        raise Unsupported(
             "an int8 LSTM with peepholes, projection, norms or no input gate is unsupported"
         )
     units, result = given[_CELL_STATE].shape[1], op.intermediates[4]
@@ -131,7 +131,7 @@ def integer_lstm(op: Operator, *inputs: Tensor | None) -> Tensor | None:
 def _table(function: Callable[..., np.ndarray], whole: int) -> Callable[[Tensor], Tensor]:
     """A function of 16-bit numbers with `whole` integer bits, from and to int32."""
     if not 0 <= whole <= 6:
-        raise Error("the scale of its cell state is not supported")
+        raise Unsupported("the scale of its cell state is not supported")
     table = Tensor.of(function(np.arange(-(2**15), 2**15), whole, 16), "int16")
     return lambda x: emit(relay.take, table, x + 2**15, axis=0).astype("int32")
 

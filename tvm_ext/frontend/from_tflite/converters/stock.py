@@ -10,6 +10,7 @@ from tvm.relay.frontend.tflite_flexbuffer import FlexBufferDecoder
 from tvm_ext.base.errors import Error
 from tvm_ext.base.graph import constant
 from tvm_ext.frontend import arrays
+from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_tflite.storage import Operator
 from tvm_ext.frontend.from_tflite.table import REAL, converts
 from tvm_ext.frontend.tensor import Tensor, emit_all
@@ -34,7 +35,7 @@ class _OneOperator(tvm_tflite.OperatorConverter):
 
     def get_tensor_value(self, tensor: tvm_tflite.TensorWrapper, is_sparse: bool = False) -> Any:
         if not isinstance(expr := self._exprs[tensor.tensor_idx], relay.Constant):
-            raise Error("a shape, an axis or a like operand is not a constant, as it must be")
+            raise Unsupported("one of its parameters is not a constant")
         return expr.data.numpy()
 
     def new_const(self, value: np.ndarray, **_: Any) -> relay.Constant:
@@ -45,9 +46,8 @@ def _stock(name: str, op: Operator, *inputs: Tensor) -> list[Tensor]:
     return emit_all(lambda exprs: _OneOperator(op, exprs).convert_map[name](op.table), list(inputs))
 
 
-@converts(
-    REAL, "ELU", "FAKE_QUANT", "L2_NORMALIZATION", "MATRIX_SET_DIAG", "ONE_HOT", "REVERSE_SEQUENCE"
-)
+@converts(REAL, "ELU", "FAKE_QUANT", "L2_NORMALIZATION", "LOCAL_RESPONSE_NORMALIZATION")
+@converts(REAL, "MATRIX_SET_DIAG", "ONE_HOT", "REVERSE_SEQUENCE")
 def as_it_is(op: Operator, *inputs: Tensor) -> list[Tensor]:
     return _stock(op.name, op, *inputs)
 
@@ -57,7 +57,9 @@ def detections(op: Operator, boxes: Tensor, scores: Tensor, anchors: Tensor) -> 
     """Boxes, classes and scores, with zeros after the last detection, and their number."""
     options = FlexBufferDecoder(op.table.CustomOptionsAsNumpy().tobytes()).decode()
     if options.get("use_regular_nms") or options["max_classes_per_detection"] != 1:
-        raise Error("only the fast suppression with one class for each detection is supported")
+        raise Unsupported(
+            "only the fast suppression with one class for each detection is supported"
+        )
     if boxes.shape != (1, *anchors.shape) or scores.shape[:2] != boxes.shape[:2]:
         raise Error(f"{boxes.shape} boxes, {scores.shape} scores and the anchors do not fit")
     if scores.shape[2] == options["num_classes"]:  # TVM always skips a background class
