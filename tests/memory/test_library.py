@@ -115,6 +115,19 @@ def test_equal_weights_are_stored_once():
     assert len(build(value).check().library.get_params()) == 4
 
 
+def test_the_library_copies_only_the_weights_that_the_user_holds():
+    constant, param, made = (weight(128, seed=seed) for seed in range(3))
+    source = module(X + constant)
+    built = build(X + constant + param + made, source=source, params={"w": param.data})
+    inputs = random_inputs(built.mod)
+    before = run(built.library, inputs)
+    for held in (constant, param):
+        held.data.copyfrom(np.zeros(128, "float32"))
+    np.testing.assert_equal(run(built.library, inputs), before)
+    assert built.library.get_params()["p2"].same_as(made.data)
+    assert built.library.ir_mod is source
+
+
 def test_float_and_vector_lets_compile():
     source, result = tir.decl_buffer((8,)), tir.decl_buffer((8,))
     scalar, vector = tir.Var("scalar", "float32"), tir.Var("vector", "float32x8")

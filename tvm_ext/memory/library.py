@@ -8,9 +8,11 @@ from tvm.relay.backend.executor_factory import GraphExecutorFactoryModule
 
 from tvm_ext.base import findings, stock
 from tvm_ext.base.passes import module_pass, typed
+from tvm_ext.base.values import Arrays
 from tvm_ext.memory.codegen import compile_entries
 from tvm_ext.memory.executor_graph import ExecutorGraph
 from tvm_ext.memory.external import compile_regions
+from tvm_ext.memory.factory import give_weights
 from tvm_ext.memory.lowering import lower
 from tvm_ext.memory.planning.planner import Planner
 from tvm_ext.memory.planning.program import Plan, Program, Role
@@ -26,8 +28,14 @@ def compile_library(
     runtime: relay.backend.Runtime | None = None,
     mod_name: str = "default",
     memory_limit_bytes: int | None = None,
+    source: tvm.IRModule | None = None,
+    params: Arrays | None = None,
 ) -> GraphExecutorFactoryModule:
-    """Compile a static module with bound weights for an LLVM target, as `relay.build` would."""
+    """Compile a static module with bound weights for an LLVM target, as `relay.build` would.
+
+    `source` and `params` are what the user gave, if `mod` was made from them. The library then
+    keeps the weights that earlier stages have made, instead of copying them.
+    """
     executor = relay.backend.Executor("graph") if executor is None else executor
     runtime = relay.backend.Runtime("cpp") if runtime is None else runtime
     mod = typed(mod)
@@ -40,20 +48,22 @@ def compile_library(
         findings.publish("memory", memory)
         enforce_limit(memory, memory_limit_bytes)
         modules = compile_entries(graph.entries, target, runtime)
-        params, metadata = dict(graph.params), {}
+        weights, metadata = dict(graph.params), {}
         if lowered.regions:
             regions = compile_regions(lowered.regions.values(), target, runtime, mod_name)
             # The constant loader has to be the root: it sets a region up when asked for it.
             modules.insert(0, regions.lib)
-            params.update(regions.params)
+            weights.update(regions.params)
             metadata.update(regions.function_metadata.items())
     for module in modules[1:]:
         modules[0].import_module(module)
     metadata.update(_function_metadata(graph, target))
-    return GraphExecutorFactoryModule(
-        mod, [target], executor, graph.to_json(), modules[0], mod_name, params,
-        tvm.runtime.convert(metadata),
+    factory = GraphExecutorFactoryModule(
+        mod if source is None else source, [target], executor, graph.to_json(), modules[0],
+        mod_name, {}, tvm.runtime.convert(metadata),
     )  # fmt: skip
+    give_weights(factory, weights, params)
+    return factory
 
 
 def plan_memory(mod: tvm.IRModule, program: Program, limit_bytes: int | None) -> Plan:
