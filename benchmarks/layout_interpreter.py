@@ -1,4 +1,4 @@
-"""Running many small modules quickly: NumPy where it can, else one cached TVM kernel an operator."""
+"""Running many small modules quickly: by NumPy, or else by a cached TVM kernel per operator."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

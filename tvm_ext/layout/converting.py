@@ -12,7 +12,7 @@ from tvm_ext.base.passes import PREFIX, module_pass, open_functions, rewrite_fun
 from tvm_ext.layout.convolutions import CONVOLUTIONS, Convolution
 from tvm_ext.layout.dataflow import Dataflow, Operation, known_operator
 from tvm_ext.layout.hooks import Consultation, has_hook
-from tvm_ext.layout.layouts import Layout, is_well_formed
+from tvm_ext.layout.layouts import Layout, is_well_formed, letters_of
 from tvm_ext.layout.planning import PREFERENCE, Goal, followers
 from tvm_ext.layout.rewriting import place_layouts
 from tvm_ext.layout.rules.quantized import has_foreign_rounding
@@ -113,9 +113,12 @@ def _asked_variant(op: Operation, layouts: list[str], *, ask_hook: bool) -> Vari
     relation = relation_of(op)
     if "layout" not in op.attrs or isinstance(relation, Refusal):
         return None
-    layout = Layout.parse(layouts[0], op.attrs["layout"])
+    written = op.attrs["layout"]
+    if written != letters_of(written):
+        return as_written(op)
+    layout = Layout.parse(layouts[0], written)
     if layout is None:
-        raise ValueError(f"its data has the axes {op.attrs['layout']}")
+        raise ValueError(f"its data has the axes {written}")
     if layout.is_plain or (layout.is_packed and op.is_dynamic):
         return as_written(op)
     variant = relation(0, layout)

@@ -48,7 +48,10 @@ class Convolution:
         pairs = [(data, "NC"), (kernel, "OI"), (op.attrs["out_layout"] or data, "NC")]
         if any(sorted(text) != sorted(first + image) for text, first in pairs):
             return None
-        return Convolution(op, [[text.index(x) for x in first + image] for text, first in pairs])
+        found = Convolution(op, [[text.index(x) for x in first + image] for text, first in pairs])
+        # Without `channels`, TVM gives a grouped transposed convolution too small a type.
+        filters = op.operands[1].shape[kernel.index("O")] * found.groups
+        return None if "transpose" in op.name and filters != found.out_channels else found
 
     def packed(self, block: int, *, input_block: int | None = None, cost: int = 0) -> Variant:
         """Only a convolution without groups can read another block than it writes."""

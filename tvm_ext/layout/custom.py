@@ -20,7 +20,7 @@ from tvm_ext.layout.variants import (
     rule,
 )
 
-_FAMILY = "Your own"
+OWN_FAMILY = "Your own"
 
 
 def register_layout_rule(
@@ -43,12 +43,12 @@ def register_layout_rule(
     packed: False if the operator can take its axes in another order, but no further axis.
     """
     known_operator(op_name)
-    if op_name in RULES and RULES[op_name].family != _FAMILY:
+    if op_name in RULES and RULES[op_name].family != OWN_FAMILY:
         raise Error(f"{op_name} has a built-in layout rule. Register rules for your own operators.")
     axis_attrs = [axis_attrs] if isinstance(axis_attrs, str) else list(axis_attrs)
     plain_inputs = list(plain_inputs)
 
-    @rule(op_name, family=_FAMILY, packed="as registered")
+    @rule(op_name, family=OWN_FAMILY, packed="as registered")
     def relate(op: Operation) -> Relation | Refusal:
         for key in [*axis_attrs, *filter(None, [layout_attr])]:
             if key not in op.attrs:

@@ -11,7 +11,7 @@ from tvm.relay.qnn.op import layout_conversions
 from tvm_ext.base.errors import Error
 from tvm_ext.base.graph import Graph, Kind, address, same
 from tvm_ext.layout.dataflow import Operation, Value
-from tvm_ext.layout.layouts import DYNAMIC, Layout
+from tvm_ext.layout.layouts import DYNAMIC, Layout, letters_of
 from tvm_ext.layout.terms import Placed, Term
 from tvm_ext.layout.variants import Emitted, Variant, as_written
 
@@ -24,8 +24,6 @@ _UNFIT_TO_PACK = {
     "qnn.conv2d": layout_conversions.convert_qnn_conv2d,
     "qnn.conv2d_transpose": layout_conversions.convert_qnn_conv2d_transpose,
 }
-
-_Answer = relay.Expr | Exception | None
 
 
 def has_hook(op: Operation) -> bool:
@@ -55,7 +53,7 @@ class Consultation:
                 relay.transform.InferTypeLocal(argument)
         self._answer = self._ask(op.node.expr.op.get_attr(_HOOK))
 
-    def _ask(self, hook: tvm.runtime.PackedFunc) -> _Answer:
+    def _ask(self, hook: tvm.runtime.PackedFunc) -> relay.Expr | Exception | None:
         tensors = [te.placeholder(own.shape, own.dtype) for own in self._types]
         try:
             return hook(self._op.node.expr.attrs, self._arguments, tensors, self._layouts)
@@ -141,7 +139,7 @@ def _relative(port: _Port, value: Value) -> Layout | None:
     """A port's new layout in terms of its old one; None if that one is packed itself."""
     if port.old is None or port.new is None or port.old == port.new:
         return value.plain
-    letters = "".join(filter(str.isupper, port.old))
+    letters = letters_of(port.old)
     layout = Layout.parse(port.new, letters)
     if layout is None:
         raise Error(

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from itertools import count
 from string import ascii_uppercase
 from typing import NamedTuple
@@ -40,7 +40,7 @@ class Layout:
     @staticmethod
     def parse(text: str, written: str) -> Layout | None:
         """The layout `text` for a tensor whose axes are `written`, if their letters agree."""
-        if not is_well_formed(text) or sorted(filter(str.isupper, text)) != sorted(written):
+        if not is_well_formed(text) or sorted(letters_of(text)) != sorted(written):
             return None
         found = re.findall(r"(\d*)(\D)", text)
         return Layout(
@@ -50,7 +50,7 @@ class Layout:
     def spell(self, names: str) -> str:
         return "".join(f"{n}{names[x].lower()}" if n else names[x] for x, n in self.pieces)
 
-    @property
+    @cached_property
     def rank(self) -> int:
         return sum(not piece.block for piece in self.pieces)
 
@@ -78,11 +78,20 @@ class Layout:
             block or -(-shape[axis] // (self.block(axis) or 1)) for axis, block in self.pieces
         )
 
+    def logical(self, physical: Shape) -> Shape:
+        return tuple(physical[self.outer(x)] * (self.block(x) or 1) for x in range(self.rank))
+
+    def by_axis(self) -> list[int]:
+        """The positions in the order of the logical axes, each one's blocks before its lanes."""
+        return sorted(range(len(self.pieces)), key=self.pieces.__getitem__)
+
     def padded_axes(self, shape: Shape) -> list[int]:
         return sorted(axis for axis, block in self.pieces if block and shape[axis] % block)
 
     def select(self, axes: Sequence[int], collapsed: Sequence[int] = ()) -> Layout:
         """The layout of a tensor with just these axes; the `collapsed` ones keep a single lane."""
+        if not collapsed and axes == range(self.rank):
+            return self
         pieces = tuple(
             Piece(axes.index(axis), min(block, 1) if axis in collapsed else block)
             for axis, block in self.pieces
@@ -102,6 +111,13 @@ class Layout:
     def memory_order(self, shape: Shape) -> tuple[object, ...]:
         """Equal for two layouts when a reshape turns one into the other."""
         return self.pieces if DYNAMIC in shape else tuple(self._runs(shape))
+
+    def beneath(self, packing: Layout, shape: Shape) -> Layout | None:
+        """This layout of a tensor that is packed already, as one of the plain tensor `shape`."""
+        if self.is_plain:
+            return packing
+        order = packing.by_axis()
+        return self.select(order).reshaped(tuple(packing.physical(shape)[i] for i in order), shape)
 
     def _runs(self, shape: Shape) -> list[_Run]:
         runs: list[_Run] = []
@@ -151,6 +167,11 @@ def is_well_formed(text: str) -> bool:
         and len(set(letters)) == len(letters)
         and all(letter.upper() in letters for letter in letters)
     )
+
+
+def letters_of(text: str) -> str:
+    """NCHW8c -> NCHW."""
+    return "".join(filter(str.isupper, text))
 
 
 def axis_names(*layouts: Layout) -> str:

@@ -37,6 +37,8 @@ def _pack(graph: Graph, block: int) -> relay.Expr:
         """Scalar code on an image costs about half of what a transform does."""
         if op in convolutions or op not in following or not RULES[op.name].computes:
             return 0
+        if variant.emit is None and _runs_on_rows(op):
+            return 0
         value, layout = max(
             zip(op.ports, variant.layouts, strict=True), key=lambda pair: pair[0].size_bytes
         )
@@ -49,6 +51,12 @@ def _pack(graph: Graph, block: int) -> relay.Expr:
         for op, convolution in convolutions.items()
     }
     return place_layouts(flow, Goal(pinned, surcharge=unpacked_arithmetic))
+
+
+def _runs_on_rows(op: Operation) -> bool:
+    """These are vectorised along a plain tensor's last axis, in a single kernel."""
+    rows = ("nn.softmax", "nn.layer_norm")
+    return op.name in rows and op.attrs["axis"] in (-1, op.results[0].rank - 1)
 
 
 def _ways(convolution: Convolution, block: int, input_can_be_packed: bool) -> list[Variant]:

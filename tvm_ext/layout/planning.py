@@ -158,6 +158,10 @@ class _Search:
         known = self.options[op]
         if op in self._goal.pinned or len(known) >= _MAX_VARIANTS:
             return None
+        # Dropping a transform that moves nothing is a new way, even between the same layouts.
+        rivals = known[1:] if op.name in TRANSFORMS else known
+        if any(rival.layouts[port] == layout for rival in rivals):
+            return None
         if op not in self._relations:
             self._relations[op] = relation_of(op)
         relation = self._relations[op]
@@ -167,8 +171,6 @@ class _Search:
             return None
         if variant is None or (isinstance(variant.emit, Expansion) and not self._goal.may_expand):
             return None
-        # Dropping a transform that moves nothing is a new way, even between the same layouts.
-        rivals = known[1:] if op.name in TRANSFORMS else known
         if any(variant.layouts == rival.layouts for rival in rivals):
             return None
         for value, held in _ports(op, variant):

@@ -3,8 +3,8 @@
 import re
 
 from tvm_ext.layout.dataflow import Operation
-from tvm_ext.layout.layouts import Layout
-from tvm_ext.layout.terms import Placed
+from tvm_ext.layout.layouts import Layout, letters_of
+from tvm_ext.layout.terms import Placed, Term
 from tvm_ext.layout.variants import (
     Emitted,
     Emitter,
@@ -33,35 +33,45 @@ RESIZES = ("image.resize1d", "image.resize2d", "image.resize3d", "nn.upsampling"
 @rule(*RESIZES, family="Resizing", packed="takes the layout")
 @rule("qnn.avg_pool2d", family="Pools", packed="takes the layout")
 def spatial(op: Operation) -> Relation | Refusal:
-    names = op.attrs["layout"]
-    if not names.isalpha() or not names.isupper() or len(names) != op.operands[0].rank:
-        return "it is packed already"
-    if op.attrs.get("out_layout", "") not in ("", names):
+    names = letters_of(op.attrs["layout"])
+    written = Layout.parse(op.attrs["layout"], names)
+    if written is None or len(written.pieces) != op.operands[0].rank:
+        return "its layout is not of the usual form"
+    if op.attrs.get("out_layout", "") not in ("", op.attrs["layout"]):
         return "it changes the layout itself"
+    if written.is_packed and op.is_dynamic:
+        return "its shape is dynamic"
+    old, new = written.logical(op.operands[0].shape), written.logical(op.results[0].shape)
     image = "DHW"[5 - len(names) :]
     # TVM resizes packed data only in two dimensions.
     lanes = "" if op.name in RESIZES and image != "HW" else r"(\d+c)?"
     supported = re.compile(f"NC{image}{lanes}|N{image}C")
 
     def plan(frame: Layout) -> Emitter | Refusal:
-        text = frame.spell(names)
+        layout = frame.beneath(written, old)
+        if layout is None or layout != frame.beneath(written, new):
+            return "it is written for other blocks"
+        text = layout.spell(names)
         if not supported.fullmatch(text):
             return f"TVM cannot run it in {text}"
         changes = {key: text for key in ("layout", "out_layout") if op.attrs.get(key)}
 
-        def emit(*operands: Placed) -> Emitted:
-            stays_zero = op.name != "qnn.avg_pool2d" and not op.attrs.get("extrapolation_value")
-            if "max" in op.name:  # a window that lies wholly outside gives the lowest number
-                reach = op.attrs.get("pool_size", (1,))
-                stays_zero = max(op.attrs.get("padding", (0,))) < min(reach)
-                stays_zero &= max(op.attrs.get("dilation", (1,))) == 1
-            if op.attrs.get("ceil_mode"):
-                stays_zero &= max(op.attrs["strides"]) + max(op.attrs["padding"]) <= min(
-                    op.attrs["pool_size"]
-                )
-            padding = 0 if stays_zero and operands[0].padding == 0 else None
-            return Emitted(op.call(expressions(operands), **changes), padding)
+        def emit(x: Placed, *parameters: Placed) -> Emitted:
+            data = x.term.reshape(layout.physical(old))
+            call = op.call([data.expr, *expressions(parameters)], **changes)
+            result = Term(call, layout.physical(new), op.results[0].dtype)
+            padding = 0 if x.padding == 0 and _keeps_zeros(op) else None
+            return Emitted(result.reshape(frame.physical(op.results[0].shape)), padding)
 
         return emit
 
     return framed(op, plan, on_first_operand(op))
+
+
+def _keeps_zeros(op: Operation) -> bool:
+    attrs = op.attrs
+    if "max" not in op.name or "pool_size" not in attrs:
+        return op.name != "qnn.avg_pool2d" and not attrs.get("extrapolation_value")
+    # The maximum of a window that lies wholly outside the image is the lowest number.
+    overhang = max(attrs["padding"]) + (max(attrs["strides"]) - 1 if attrs["ceil_mode"] else 0)
+    return overhang < min(attrs["pool_size"]) and max(attrs["dilation"]) == 1

@@ -6,7 +6,7 @@ from tvm import relay
 
 from tvm_ext.base.numpy_moves import RESHAPES, permutation
 from tvm_ext.layout.dataflow import Operation
-from tvm_ext.layout.layouts import DYNAMIC, Layout, Shape, is_well_formed
+from tvm_ext.layout.layouts import DYNAMIC, Layout, Shape, letters_of
 from tvm_ext.layout.terms import Placed
 from tvm_ext.layout.variants import (
     Emitted,
@@ -31,11 +31,8 @@ def _view(op: Operation, down: _Carry, up: _Carry) -> Relation:
     unread = [None] * (len(op.operands) - 1)
 
     def relate(port: int, layout: Layout) -> Variant | Refusal:
-        if port == len(op.operands):
-            before, after = up(layout), layout
-        else:
-            before = op.operands[0].plain if port else layout
-            after = down(before)
+        given = op.operands[0].plain if port else layout
+        before, after = (up(layout), layout) if port == len(op.operands) else (given, down(given))
         if before is None or after is None:
             return "it cuts or merges the blocks of a packed axis"
         physical = after.physical(op.results[0].shape)
@@ -70,14 +67,14 @@ def transpose(op: Operation) -> Relation:
 )
 def layout_transform(op: Operation) -> Relation | Refusal:
     source, target = op.attrs["src_layout"], op.attrs["dst_layout"]
-    names = "".join(filter(str.isupper, source))
+    names = letters_of(source)
     old, new = (Layout.parse(text, names) for text in (source, target))
-    if not is_well_formed(source) or old is None or new is None:
+    if old is None or new is None:
         return "its layouts are not of the usual form"
     held = op.operands[0].shape
     if len(held) != len(old.pieces) or (DYNAMIC in held and (old.is_packed or new.is_packed)):
         return "it packs a tensor of unknown shape"
-    shape = tuple(held[old.outer(axis)] * (old.block(axis) or 1) for axis in range(len(names)))
+    shape = old.logical(held)
     if new.padded_axes(shape) or old.physical(shape) != held:
         return "it adds padding"
     return _view(op, _through(old, new, shape), _through(new, old, shape))
@@ -85,18 +82,15 @@ def layout_transform(op: Operation) -> Relation | Refusal:
 
 def _through(old: Layout, new: Layout, shape: Shape) -> _Carry:
     """Carry a layout of the tensor packed as `old` to the one packed as `new`."""
-    old_order, new_order = (
-        sorted(range(len(side.pieces)), key=side.pieces.__getitem__) for side in (old, new)
-    )
-    old_split = tuple(old.physical(shape)[position] for position in old_order)
-    new_split = tuple(new.physical(shape)[position] for position in new_order)
+    order = new.by_axis()
+    parts = tuple(new.physical(shape)[position] for position in order)
 
     def carry(held: Layout) -> Layout | None:
-        whole = old if held.is_plain else held.select(old_order).reshaped(old_split, shape)
+        whole = held.beneath(old, shape)
         if whole == new:
             return Layout.plain(len(new.pieces))
-        split = whole and Layout(whole.pieces, old.names).reshaped(shape, new_split)
-        return split and split.select([new_order.index(i) for i in range(len(new_order))])
+        split = whole and Layout(whole.pieces, old.names).reshaped(shape, parts)
+        return split and split.select([order.index(i) for i in range(len(order))])
 
     return carry
 
