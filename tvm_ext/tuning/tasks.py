@@ -1,0 +1,76 @@
+"""The kernels of a model that have a choice of schedules, and what is known about each."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import tvm
+
+from tvm_ext.base.graph import Graph, Kind, Node, TensorType
+from tvm_ext.kernels import Cpu
+from tvm_ext.kernels.fusion.cover import cover
+from tvm_ext.kernels.fusion.groups import Fused
+from tvm_ext.kernels.loops.kernel import Schedule, schedules_of
+from tvm_ext.kernels.selection import operand_types
+from tvm_ext.tuning.kernel_job import Problem
+from tvm_ext.tuning.records import Settings, Trial, digest
+from tvm_ext.tuning.search import Space
+from tvm_ext.tuning.workload import describe, options_of
+
+# Sweeping this many times the L2's assumed size empties it, even if it is twice as large.
+_EVICTION_FACTOR = 3
+
+
+@dataclass(eq=False)
+class Task:
+    name: str
+    space: Space
+    schedules: dict[Settings, Schedule]
+    problem: Problem
+    layers: int = 0  # that share the workload
+    untuned_seconds: list[float] = field(default_factory=list)
+    running: set[Settings] = field(default_factory=set)
+    mishaps: int = 0  # failures that no candidate is to blame for
+
+    @property
+    def untuned(self) -> Settings:
+        return self.space.options[0]
+
+    @property
+    def winner(self) -> Settings | None:
+        return self.space.standings.winner(self.schedules)
+
+    def learn(self, trials: Iterable[Trial]) -> None:
+        for trial in trials:
+            if trial.untuned == self.untuned:
+                self.space.standings.add(trial.schedule, trial.ratio)
+                self.untuned_seconds += [] if trial.error else [trial.untuned_seconds]
+
+
+def tasks_of(mod: tvm.IRModule, cpu: Cpu, threads: int) -> list[Task]:
+    """One task for each workload of an optimised module."""
+    graph = Graph(mod["main"].body)
+    covered = cover(graph, cpu)
+    sizes = {node: node.type.size_bytes for node in covered if isinstance(node.type, TensorType)}
+    weights = {node for fused in covered.values() if fused for node, _ in fused.weights}
+    footprint = sum(node.tensor.size_bytes for node in weights) + 2 * max(sizes.values(), default=0)
+    others_bytes = min(footprint, _EVICTION_FACTOR * cpu.l2_bytes * threads)
+    tasks: dict[str, Task] = {}
+    for node, fused in covered.items():
+        if fused and len(schedules_of(fused.kernel)) > 1 and (workload := describe(fused.kernel)):
+            name = digest(workload)
+            if name not in tasks:
+                schedules, problem = options_of(fused.kernel), _problem(node, fused, others_bytes)
+                tasks[name] = Task(name, Space(workload, list(schedules)), schedules, problem)
+            tasks[name].layers += 1
+    return list(tasks.values())
+
+
+def _problem(node: Node, fused: Fused, others_bytes: int) -> Problem:
+    types = operand_types(fused)
+    constants = {
+        number: operand.value.astype(types[number].dtype)
+        for number, operand in enumerate(fused.operands.nodes)
+        if operand.kind is Kind.CONSTANT
+    }
+    weights = [read() for _, read in fused.weights]
+    return Problem(fused.kernel, types, constants, weights, node.tensor, others_bytes)

@@ -1,0 +1,46 @@
+"""What timing kernels and timing models share: taking turns, and comparing values."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tvm_ext.base.graph import TensorType
+from tvm_ext.base.values import random_array
+
+FEWEST_ROUNDS = 5
+_TOLERANCE = 1e-3  # of the largest value
+_HOPELESS_RATIO = 1.25
+
+
+def take_turns(runs: Sequence[Callable[[], float]], seconds: float) -> list[float]:
+    """The time of each run. Each is compared with the first within a round, so drift cancels."""
+    rounds: list[list[float]] = []
+    stop = time.monotonic() + seconds
+    while len(rounds) < FEWEST_ROUNDS or time.monotonic() < stop:
+        order = range(len(runs))[:: -1 if len(rounds) % 2 else 1]
+        times = {number: runs[number]() for number in order}
+        rounds.append([times[number] for number in range(len(runs))])
+        first, *others = np.min(rounds, axis=0)
+        if len(rounds) == FEWEST_ROUNDS and others and min(others) > _HOPELESS_RATIO * first:
+            break
+    # Other processes only ever add time, so the quieter half of the rounds tells more.
+    quiet = sorted(rounds, key=sum)[: len(rounds) // 2 + 1]
+    base = statistics.median(times[0] for times in quiet)
+    return [base * statistics.median(t[n] / t[0] for t in quiet) for n in range(len(runs))]
+
+
+def sample(tensor: TensorType, rng: np.random.Generator) -> np.ndarray:
+    """Random values. Wide integers may be indices or masks, so they are 0 or 1."""
+    if "int" in tensor.dtype and np.dtype(tensor.dtype).itemsize > 2:
+        return np.asarray(rng.integers(0, 2, tensor.shape), tensor.dtype)
+    return random_array(tensor, rng)
+
+
+def agree(expected: np.ndarray, actual: np.ndarray) -> bool:
+    """Integers are equal; floats differ by no more than another order of summing explains."""
+    if expected.dtype.kind != "f":
+        return np.array_equal(expected, actual)
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return np.allclose(actual, expected, rtol=0, atol=_TOLERANCE * largest, equal_nan=True)
