@@ -61,6 +61,10 @@ EXAMPLES = Examples(
             relay.tile(x, (99, 1)) - relay.full(floats(2), (396, 6), "float32"),
             ["tile", "subtract"],
         ),
+        "fill that converts": (
+            word - relay.full(relay.sum(x), (4, 6), "int32"),
+            ["sum", "cast", "subtract"],
+        ),
         "large ones": (relay.tile(x, (99, 1)) * relay.ones((396, 6), "float32"), ["tile"]),
         "reshape_like": (relay.reshape_like(x, relay.transpose(x)), ["reshape"]),
         "cast_like": (relay.cast_like(byte, relay.exp(x)), ["cast"]),

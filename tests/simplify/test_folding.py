@@ -36,9 +36,11 @@ def test_other_operators_fold_by_tvm():
 
 
 def test_a_dtype_that_numpy_lacks_is_not_taken_for_its_bits():
-    before = module(x + relay.cast(relay.cast(random(3), "bfloat16"), "float32"))
+    narrow = relay.cast(constant([1 + 2**-10, -3], "float32"), "bfloat16")
 
-    assert_equivalent(before, FoldConstants()(before), rtol=0, atol=0)
+    after = FoldConstants()(module(relay.cast(narrow, "float32")))
+
+    assert after["main"].body.data.numpy().tolist() == [1, -3]
 
 
 def test_shapes_of_static_tensors_fold():

@@ -157,3 +157,17 @@ def test_claimed_functions_are_not_entered():
     before = module(relay.Call(region, [x]))
 
     tvm.ir.assert_structural_equal(Simplify()(PrepareInference()(before)), before)
+
+
+def test_algebraic_data_types_survive():
+    before = parse("""
+        type Maybe { Nothing, Just(VECTOR) }
+        def @or_else(%m: Maybe[], %a: VECTOR) -> VECTOR {
+          match (%m) { Just(%v) => %v * 1f, Nothing => %a }
+        }
+        def @main(%x: VECTOR) { @or_else(Just(exp(%x)), %x) - @or_else(Nothing, %x) }""")
+
+    after = Simplify()(PrepareInference()(before))
+
+    assert "multiply" not in ops(after)
+    assert_equivalent(before, after)

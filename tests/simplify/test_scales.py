@@ -5,6 +5,7 @@ from tvm import relay
 from tests.simplify.support import STAYS, Examples, constants, ops
 from tests.support import module
 from tvm_ext.base.graph import constant
+from tvm_ext.equivalence import evaluate
 from tvm_ext.simplify import FoldScales
 
 nn = relay.nn
@@ -158,3 +159,38 @@ def test_a_folded_layer_holds_one_weight_and_one_bias():
     after = FoldScales()(module(around(conv)))
 
     assert [node.tensor.shape for node in constants(after)] == [(4, 4, 3, 3), (4, 1, 1)]
+
+
+def random_network(seed, data):
+    """Dense layers, scales, shifts, relus and branches, beside their value in float64."""
+    rng = np.random.default_rng(seed)
+    made = [(rows, data.astype("float64"))]
+    for _ in range(10):
+        expr, value = made[-1]
+        step = rng.choice(["multiply", "multiply", "divide", "add", "subtract", *"ddrb"])
+        shape = (4, 4) if step == "d" else [(), (4,), (4,), (4, 1)][rng.integers(4)]
+        signs = rng.choice([1, 1, 1, -1], shape)
+        operand = np.asarray(rng.uniform(0.5, 1.5, shape) * signs, "float32")
+        if step == "d":
+            made.append((nn.dense(expr, constant(operand)), value @ operand.T))
+        elif step == "r":
+            made.append((nn.relu(expr), np.maximum(value, 0)))
+        elif step == "b":
+            other_expr, other_value = made[rng.integers(len(made))]
+            made.append((expr + other_expr, value + other_value))
+        else:
+            result = getattr(np, step)(value, operand)
+            made.append((getattr(relay, step)(expr, constant(operand)), result))
+    return made[-1]
+
+
+def test_random_networks_keep_numpys_values():
+    data = rng.uniform(-1, 1, (4, 4)).astype("float32")
+    exprs, values = zip(*(random_network(seed, data) for seed in range(40)), strict=True)
+    before = module(relay.Tuple(exprs))
+
+    after = FoldScales()(before)
+
+    assert len(ops(after)) < 0.8 * len(ops(before))
+    for got, value in zip(evaluate(after, {"rows": data}), values, strict=True):
+        np.testing.assert_allclose(got, value, atol=1e-5 * (1 + np.abs(value).max()))

@@ -4,6 +4,7 @@ import numpy as np
 from tvm import relay
 from tvm.relay.dataflow_pattern import DFPattern, is_constant, wildcard
 
+from tvm_ext.base.graph import TensorType
 from tvm_ext.base.numpy_ops import NUMPY_DTYPES, fits_numpy
 from tvm_ext.simplify import terms
 from tvm_ext.simplify.rule import Rule, call_of
@@ -157,7 +158,10 @@ def _before_fill(term: Term) -> Term:
     if term.op not in _FILLS or not term.is_static:
         return term
     if term.inputs:
-        return term.inputs[0] if term.inputs[0].tensor.dtype == term.tensor.dtype else term
+        data, dtype = term.inputs[0], term.tensor.dtype
+        if data.tensor.dtype == dtype:
+            return data
+        return terms.call(relay.cast, data, result=TensorType(data.shape, dtype), dtype=dtype)
     if not fits_numpy(term.type):
         return term
     return terms.constant(np.array(term.op == "ones", term.tensor.dtype))

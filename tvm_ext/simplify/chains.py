@@ -58,7 +58,7 @@ class MergeRepacks(Rule):
         pairs = zip(_parts(written), _parts(read), strict=True)
         names = {old[-1]: new[-1] for old, new in pairs if old.isupper() and new.isupper()}
         names |= {old.lower(): new.lower() for old, new in names.items()}
-        rename = str.maketrans(names)  # type: ignore[arg-type]
+        rename = str.maketrans(names)
         source = inner.attrs["src_layout"]
         if written.translate(rename) != read or not {*filter(str.isupper, source)} <= {*names}:
             return None

@@ -5,6 +5,7 @@ looks upstream, at settled terms, so a single walk reaches the fixed point.
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import tvm
@@ -26,7 +27,7 @@ from tvm_ext.simplify.terms import Term
 class Rewrites:
     """What a pass does."""
 
-    rules: tuple[type[Rule], ...] = ()
+    rules: tuple[Callable[[], Rule], ...] = ()
     fold_constants: bool = False
     share_constants: bool = False
     share_subexpressions: bool = False

@@ -35,11 +35,17 @@ def flatten(mod: tvm.IRModule) -> tvm.IRModule:
 
     while (flatter := rewrite_functions(mod, step)) is not mod:
         mod = flatter
-    entries = ({*mentions} - set().union(*mentions.values())) | ({"main"} & {*mentions})
-    needed = _reachable(_mentions(mod), entries | ({*mentions} - _reachable(mentions, entries)))
-    kept = {name: function for name, function in mod.functions.items() if name.name_hint in needed}
-    attrs = mod.attrs if mod.attrs is not None and len(mod.attrs.keys()) else None
-    return tvm.IRModule(kept, dict(mod.type_definitions.items()), attrs, mod.global_infos)
+    return _without_inlined_functions(mod, mentions)
+
+
+def _without_inlined_functions(mod: tvm.IRModule, earlier: dict[str, set[str]]) -> tvm.IRModule:
+    """Drop the functions that an entry point used to reach, and that nothing reaches now."""
+    entries = earlier.keys() - (set().union(*earlier.values()) - {"main"})
+    helpers = _reachable(earlier, entries) - entries
+    mod = mod.clone()
+    for name in sorted(helpers - _reachable(_mentions(mod), earlier.keys() - helpers)):
+        del mod[name]
+    return mod
 
 
 def used_by_callees(graph: Graph) -> set[int]:

@@ -64,7 +64,7 @@ def call_of(ops: str | Iterable[str], *arguments: patterns.DFPattern) -> pattern
 
 
 @functools.cache
-def by_root(rule_types: tuple[type[Rule], ...]) -> dict[Root, list[Rule]]:
+def by_root(rule_types: tuple[Callable[[], Rule], ...]) -> dict[Root, list[Rule]]:
     """The rules that can match at each root, in their given order."""
     index: dict[Root, list[Rule]] = {}
     for rule_type in rule_types:

@@ -103,7 +103,7 @@ class FoldScaleBackward(Rule):
 
     def replace(self, root: Term) -> Term | None:
         step = _step(root, _SCALES)
-        return step and _absorb(step.data, step.value)
+        return _absorb(step.data, step.value) if step else None
 
 
 class MergeShifts(Rule):
@@ -145,10 +145,9 @@ class FoldScaleForward(Rule):
         step = _private_step(data.inputs[0] if has_relu else data, _SCALES)
         if step is None or data.uses > 1 or (has_relu and not (step.value > 0).all()):
             return None
-        layer = Linear.of(root)
-        return layer and layer.on_unscaled(
-            data.on(step.data) if has_relu else step.data, step.value
-        )
+        if (layer := Linear.of(root)) is None:
+            return None
+        return layer.on_unscaled(data.on(step.data) if has_relu else step.data, step.value)
 
 
 class FoldShiftForward(Rule):

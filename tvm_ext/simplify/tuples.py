@@ -2,7 +2,7 @@
 
 from tvm.relay.dataflow_pattern import DFPattern, is_tuple, is_tuple_get_item
 
-from tvm_ext.base.graph import Kind
+from tvm_ext.base.graph import Kind, TensorType
 from tvm_ext.base.numpy_moves import slices
 from tvm_ext.simplify import terms
 from tvm_ext.simplify.rule import Rule, call_of
@@ -113,8 +113,8 @@ def _piece(term: Term, axis: int) -> tuple[Term, int] | None:
         if not split.is_static or _axis(split, term) != axis:
             return None
         assert isinstance(split.type, tuple)
-        before = split.type[: term.index]
-        return split.inputs[0], sum(part.shape[axis] for part in before)  # type: ignore[union-attr]
+        before = [part for part in split.type[: term.index] if isinstance(part, TensorType)]
+        return split.inputs[0], sum(part.shape[axis] for part in before)
     if term.op != "strided_slice" or not term.is_static:
         return None
     whole = term.inputs[0]
