@@ -30,6 +30,7 @@ from tvm_ext.tuning.kernel_job import Timing, time_schedules
 from tvm_ext.tuning.records import Settings, Trial
 from tvm_ext.tuning.search import Search, Space
 from tvm_ext.tuning.tasks import Task, tasks_of
+from tvm_ext.tuning.timing import agree
 from tvm_ext.tuning.trials import BATCH
 from tvm_ext.tuning.worker import End, Worker
 from tvm_ext.tuning.workload import cpu_name, settings_of
@@ -56,7 +57,8 @@ def gain(options: argparse.Namespace) -> None:
             executor.run(**{name: inputs[name] for name in inputs if name not in params})
             outputs.append(executor.get_output(0).numpy())
             timers.append(executor.module.time_evaluator("run", tvm.cpu(), number=3))
-        np.testing.assert_allclose(*outputs, rtol=0, atol=1e-3 * np.abs(outputs[0]).max())
+        if not agree(*outputs):
+            raise SystemExit(f"{path}: the tuned build gives other values")
         rounds = np.array([[timer().mean for timer in timers] for _ in range(options.rounds)])
         untuned, tuned = np.median(rounds, axis=0) * 1e3
         ratios.append(np.median(rounds[:, 1] / rounds[:, 0]))

@@ -107,7 +107,8 @@ def test_a_budget_too_short_for_trials_warns(tmp_path):
     file = tmp_path / "records.jsonl"
     with pytest.warns(UserWarning, match="leave no time for trials"):
         assert tvm_ext.tune(dense(), records=file, seconds=0.01).trials == 0
-    assert file.read_text() == ""
+    with pytest.warns(UserWarning, match="is empty"):
+        tvm_ext.optimize(dense(), records=file)
 
 
 def test_build_takes_the_recorded_schedule_while_it_is_legal(tmp_path):

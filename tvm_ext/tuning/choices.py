@@ -37,11 +37,13 @@ class Knowledge:
     def __init__(self, known: Iterable[Record], model: str) -> None:
         self.trials: dict[str, list[Trial]] = {}
         self.verdict: Verdict | None = None
+        self.blocks_were_compared = False
         for record in known:
             if isinstance(record, Trial):
                 self.trials.setdefault(digest(record.workload), []).append(record)
             elif record.model == model:
                 self.verdict = record
+                self.blocks_were_compared |= not record.schedules
 
     def choose(self, kernel: Kernel) -> Schedule | None:
         """What passed the whole model's check; for kernels that it did not cover, the trials'."""
@@ -72,6 +74,8 @@ def read_choices(
         warnings.warn(f"{path}: ignored, since {target} has no kernels to tune.", stacklevel=2)
         return cpu, Knowledge((), "")
     found, model = records.read(path, cpu_name(target)), model_name(mod)
+    if not os.path.getsize(path):
+        warnings.warn(f"{path} is empty, so the build is untuned.", stacklevel=2)
     threads = _thread_count(path, found, model)
     knowledge = Knowledge((r for machine, r in found if machine.threads == threads), model)
     if knowledge.verdict:

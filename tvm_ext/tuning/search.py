@@ -22,7 +22,7 @@ _BOOSTING |= {"lambda": 3, "max_bin": 32, "nthread": 1, "verbosity": 0}
 _RANK_SLOPE = 0.03  # before any timing: log(time) grows by this much with log(rank)
 _WORST_RATIO = 1.6  # how bad the bad ones are is not worth learning
 _JITTER = 0.015  # on predictions, so that near ties are tried in turn
-_LIKENESS_COST = 0.03  # for a schedule that differs in one field from another of its batch
+_NOVELTY_BONUS = 0.3  # trees cannot foresee a value that they have never met
 
 
 @dataclass(eq=False)
@@ -39,6 +39,20 @@ class Space:
 
     def untried(self, running: Collection[Settings] = ()) -> list[Settings]:
         return [s for s in self.options[1:] if s not in self.standings.ratios and s not in running]
+
+    def novelty(self, known: Sequence[int]) -> np.ndarray:
+        """For each schedule, the share of each field's values that trying it would uncover.
+
+        A field with few values, such as the algorithm, counts for more than one with many.
+        """
+        return np.sum([~np.isin(field, field[known]) / n for field, n in self._fields], axis=0)
+
+    @cached_property
+    def _fields(self) -> list[tuple[np.ndarray, int]]:
+        rows = [dict(option) for option in self.options]
+        names = sorted({name for row in rows for name in row})
+        columns = [[row.get(name, 0) for row in rows] for name in names]
+        return [(np.array(column), len(set(column))) for column in columns]
 
     @cached_property
     def features(self) -> list[dict[str, float]]:
@@ -61,7 +75,7 @@ class Search:
     def propose(
         self, space: Space, count: int, running: Collection[Settings] = ()
     ) -> list[Settings]:
-        """Untried schedules that promise most, and are not all alike."""
+        """Untried schedules that promise most, or that would teach most."""
         untried = space.untried(running)
         if len(untried) <= count:
             return untried
@@ -70,17 +84,14 @@ class Search:
         predicted = _prior(ranks)
         if self.booster is not None:
             predicted += self.booster.inplace_predict(self.tables[space][ranks])
-        costs = {
-            option: cost + self.random.gauss(0, _JITTER)
-            for option, cost in zip(untried, predicted, strict=True)
-        }
-        batch = []
+        predicted += [self.random.gauss(0, _JITTER) for _ in untried]
+        tried = sorted(set(range(len(space.options))).difference(ranks))
+        batch: list[Settings] = []
         for _ in range(count):
-            batch.append(best := min(costs, key=costs.__getitem__))
-            del costs[best]
-            for option in costs:
-                if len({name for name, _ in set(option) ^ set(best)}) == 1:
-                    costs[option] += _LIKENESS_COST
+            known = [*tried, *(space.ranks[option] for option in batch)]
+            best = int(np.argmin(predicted - _NOVELTY_BONUS * space.novelty(known)[ranks]))
+            batch.append(untried[best])
+            predicted[best] = math.inf
         return batch
 
     def _table(self, space: Space) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import numbers
 import os
 import tempfile
 import time
@@ -82,7 +81,7 @@ class Tuner:
     ) -> None:  # fmt: skip
         self.started = time.monotonic()
         require_path(path)
-        if not isinstance(seconds, numbers.Real) or not 0 < seconds < math.inf:
+        if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
             raise Error(f"cannot tune for {seconds!r} seconds. Give a positive number, as in 300.")
         self.target, self.path, self.seconds, self.progress = target, path, seconds, progress
         self.farm = Farm.parse(rpc, key)
@@ -122,7 +121,7 @@ class Tuner:
         check_seconds = time.monotonic() - began - build_seconds
         reserve = _RESERVE_FACTOR * (build_seconds + 2 * check_seconds) + timing_seconds
 
-        base = self._best_block(untuned, known.verdict, reserve, timing_seconds)
+        base = self._best_block(untuned, known, reserve, timing_seconds)
         threads = self.machine.threads
         tasks = tasks_of(base.mod, base.cpu, threads)
         for task in tasks:
@@ -149,22 +148,21 @@ class Tuner:
         )  # fmt: skip
 
     def _best_block(
-        self, untuned: _Build, earlier: Verdict | None, reserve: float, timing_seconds: float
+        self, untuned: _Build, known: Knowledge, reserve: float, timing_seconds: float
     ) -> _Build:
         """The untuned build with the fastest block size, if the budget allows trying them."""
-        narrower = list(variants_of(self.cpu).values())[1:]
-        if earlier and earlier.block == self.cpu.lanes and self._left() < 10 * reserve:
+        _, *narrower = variants_of(self.cpu).values()
+        decided = known.verdict if known.blocks_were_compared else None
+        if decided:
+            narrower = [cpu for cpu in narrower if cpu.lanes == decided.block]
+        if not narrower or (not decided and self._left() < 4 * reserve):
             return untuned
-        decided = [cpu for cpu in narrower if earlier and earlier.block == cpu.lanes]
-        if not decided and (not narrower or self._left() < 4 * reserve):
-            return untuned
-        self._tell("trying a narrower block of channels")
-        builds = [self._build(cpu, self.stages.optimize(cpu), {}) for cpu in decided or narrower]
+        self._tell("building the model in narrower blocks of channels")
+        builds = [self._build(cpu, self.stages.optimize(cpu), {}) for cpu in narrower]
         if decided:
             return builds[0]
         best, times = self._fastest([untuned, *builds], timing_seconds)
-        if not earlier:
-            self._record(Verdict(self.model, best.cpu.lanes, {}, *times))
+        self._record(Verdict(self.model, best.cpu.lanes, {}, *times))
         return best
 
     def _search(self, tasks: Sequence[Task], reserve: float) -> None:
@@ -207,7 +205,7 @@ class Tuner:
                 return times
         raise Error(
             f"cannot time the model on {'a board' if self.farm else 'this machine'}: "
-            f'{failure.rstrip(".")}. Check that it has a C++ compiler and runs "{self.target}".'
+            f'{str(failure).rstrip(".")}. Check that it has a C++ compiler and runs "{self.target}".'
         )
 
     def _survey(self) -> tuple[int, int]:

@@ -23,6 +23,7 @@ from tvm_ext.kernels.loops.sliding import Sliding
 from tvm_ext.kernels.loops.window import Window
 from tvm_ext.tuning.records import Settings, digest, settings_from
 
+_OPERATORS = {"exp_of_negative": "exp", "sigmoid_denominator": "sigmoid"}
 _HEAVY_WORDS = ("conv", "dense", "matmul", "pool")
 
 
@@ -102,7 +103,7 @@ def _window(window: Window) -> dict[str, list[int]]:
 
 
 def _operators(formula: Formula) -> list[str]:
-    return sorted(step.op for step in formula.steps if step.arguments)
+    return sorted(_OPERATORS.get(step.op, step.op) for step in formula.steps if step.arguments)
 
 
 def _tensor(tensor: object) -> list[Any] | None:
