@@ -133,9 +133,9 @@ def test_a_system_library():
 def test_a_target_without_our_kernels_keeps_stocks():
     mod = network()
     assert len(calls(tvm_ext.optimize(mod, "c"), "nn.conv2d")) == 2
-    assert "riscv64" in tvm_ext.build(mod, "llvm -mtriple=riscv64-linux-gnu").get_lib().get_source(
-        "ll"
-    )
+    assert "armv7" in tvm_ext.build(
+        mod, "llvm -mtriple=armv7l-linux-gnueabihf"
+    ).get_lib().get_source("ll")
 
 
 def test_the_current_target_is_the_default():
@@ -157,6 +157,7 @@ def test_dynamic_shapes_are_sent_to_the_vm():
     [
         ({"target": "llvm -mcpu=haswel"}, 'unknown CPU "haswel".*haswell'),
         ({"target": "lvm"}, 'cannot use the target "lvm"'),
+        ({"target": "llvm -mtriple=z80-none"}, "cannot generate code.*aarch64"),
         ({"mod_name": "my model"}, "mod_name"),
         ({"mod": "model.onnx"}, "tvm_ext.load"),
     ],
@@ -179,7 +180,7 @@ def test_stock_builds_the_same_after_an_import_and_after_a_failed_build():
 
         def stock():
             x, w = relay.var("x", shape=(1, 8, 6, 6)), relay.var("w", shape=(8, 8, 3, 3))
-            mod = tvm.IRModule.from_expr(relay.nn.softmax(relay.nn.conv2d(x, w), axis=1))
+            mod = tvm.IRModule.from_expr(relay.nn.softmax(relay.nn.conv2d(x, w, kernel_size=3, channels=8), axis=1))
             with tvm.transform.PassContext(opt_level=3):
                 library = relay.build(mod, "llvm")
             return mod, (library.graph_json, library.get_lib().get_source("asm"), dict(os.environ))

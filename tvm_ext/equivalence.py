@@ -11,13 +11,22 @@ from tvm.contrib import graph_executor
 from tvm_ext.base import stock
 from tvm_ext.base.depth import require_compilable_depth
 from tvm_ext.base.errors import Error, explained
-from tvm_ext.base.graph import Kind, Node
-from tvm_ext.base.passes import rewrite_functions, typed
+from tvm_ext.base.graph import Graph, Kind, Node
+from tvm_ext.base.passes import open_functions, rewrite_functions, typed
 from tvm_ext.base.quantization import Arithmetic, arithmetic_of
 from tvm_ext.base.static import obstacle_to_graph_executor
 from tvm_ext.base.values import Arrays, as_module, bind, random_inputs
 from tvm_ext.partition import inline_regions
 from tvm_ext.quantized import LowerQuantized
+
+
+_REFERENCE_CONFIG = {
+    **stock.SAFE_CONFIG,
+    # Inside a fused kernel, TIR takes floats that are 1e-9 apart for equal.
+    "relay.FuseOps.max_depth": 1,
+    # LLVM 22 rejects what TVM emits for some vector divisions.
+    "tir.disable_vectorize": True,
+}
 
 
 class Mismatch(Error, AssertionError):
@@ -55,7 +64,7 @@ def evaluate(mod: tvm.IRModule, inputs: Arrays) -> list[np.ndarray]:
     context = tvm.transform.PassContext(
         opt_level=1,
         disabled_pass=stock.UNSAFE_PASSES,
-        config={**stock.SAFE_CONFIG, "tir.disable_vectorize": True},
+        config=_REFERENCE_CONFIG,
     )
     failure = explained("TVM cannot run the module", "Check its types and operators.")
     with failure, stock.quiet_and_offline(), context:
@@ -64,7 +73,14 @@ def evaluate(mod: tvm.IRModule, inputs: Arrays) -> list[np.ndarray]:
         # Unmarked qnn operators mean what TVM says, so TVM lowers them.
         if arithmetic_of(mod["main"]) is not Arithmetic.TVM:
             mod = LowerQuantized()(mod)
-        mod = typed(relay.qnn.transform.CanonicalizeOps()(mod))
+        if any(
+            (node.op or "").startswith("qnn.")
+            for _, f in open_functions(mod)
+            for node in Graph(f.body).nodes
+        ):
+            # Lowering leaves reshapes of scalars, which the graph executor's planner cannot take.
+            mod = relay.transform.FoldConstant()(relay.qnn.transform.CanonicalizeOps()(mod))
+        mod = typed(mod)
         if obstacle_to_graph_executor(mod):
             return _run_on_vm(mod, inputs)
         executor = graph_executor.GraphModule(relay.build(mod, "llvm")["default"](tvm.cpu()))

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import tvm
 from tvm.relay.backend import Executor, Runtime
@@ -12,7 +13,9 @@ from tvm.target import Target
 from tvm_ext.base import stock
 from tvm_ext.base.depth import require_compilable_depth, require_rewritable_depth
 from tvm_ext.base.errors import Error, explained
+from tvm_ext.base.heap import release_dead_weights
 from tvm_ext.base.passes import PREFIX, typed
+from tvm_ext.base.stamp import stamped
 from tvm_ext.base.static import obstacle_to_graph_executor
 from tvm_ext.base.target import resolve_target
 from tvm_ext.base.values import Arrays, as_module, bind
@@ -65,7 +68,8 @@ def build(
     runtime = Runtime("cpp") if runtime is None else runtime
     if not re.fullmatch(r"\w+", mod_name, re.ASCII):
         raise Error(f'mod_name "{mod_name}" becomes part of C names. Use letters, digits and "_".')
-    mod = _bound(mod, params)
+    source = as_module(mod)
+    mod = _bound(source, params)
     cpu, tuned = read_choices(records, mod, target)
     mod = _optimize(mod, target, cpu, backends, mod_name)
     require_compilable_depth(mod)
@@ -76,15 +80,21 @@ def build(
             "tvm_ext.optimize(mod) for the VM with relay.vm.compile, under "
             "PassContext(disabled_pass=tvm_ext.transform.UNSAFE_STOCK_PASSES)."
         )
-    options = {"executor": executor, "runtime": runtime, "mod_name": mod_name}
+    options: dict[str, Any] = {
+        "executor": executor,
+        "runtime": runtime,
+        "mod_name": mod_name,
+        "memory_limit_bytes": memory_limit_bytes,
+    }
     links_weights = "link-params" in executor and executor["link-params"]
     with explained(f"cannot compile for {target}", "Check that TVM supports the operator there."):
         if cpu is None or executor.name != "graph" or runtime.name != "cpp" or links_weights:
-            return build_with_stock(mod, target, memory_limit_bytes=memory_limit_bytes, **options)
-        fused = _run("Kernels", [SelectKernels(cpu, tuned.choose)], mod)
-        library = compile_library(fused, target, memory_limit_bytes=memory_limit_bytes, **options)
-    library.ir_mod = mod  # calls of our kernels mean nothing to other tools
-    return library
+            return stamped(build_with_stock(mod, target, **options), target)
+        release_dead_weights()
+        mod = _run("Kernels", [SelectKernels(cpu, tuned.choose)], mod)
+        release_dead_weights()
+        library = compile_library(mod, target, source=source, params=params, **options)
+    return stamped(library, target)
 
 
 def tune(

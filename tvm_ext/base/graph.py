@@ -156,20 +156,25 @@ def is_sealed(function: relay.Function) -> bool:
     return attrs is not None and any(key in attrs for key in ("Primitive", "Composite", "Compiler"))
 
 
+def members(array: tvm.ir.Array) -> list[Any]:
+    """`list(array)`, which would ask for the length at every step and end in an exception."""
+    return [tvm.runtime._ffi_api.ArrayGetItem(array, i) for i in range(len(array))]
+
+
 def read_type(relay_type: tvm.ir.Type | None) -> Type:
     if isinstance(relay_type, relay.TensorType):
-        extents = list(relay_type.shape)
+        extents = members(relay_type.shape)
         if all(isinstance(extent, tvm.tir.IntImm) for extent in extents):
             return TensorType(tuple(extent.value for extent in extents), str(relay_type.dtype))
     elif isinstance(relay_type, relay.TupleType):
-        return tuple(read_type(member) for member in relay_type.fields)
+        return tuple(read_type(member) for member in members(relay_type.fields))
     return None
 
 
 def plain(value: Any) -> Any:
     """An attribute value as Python's own int, float, str or tuple, where there is one."""
     if isinstance(value, tvm.ir.Array):
-        return tuple(plain(member) for member in value)
+        return tuple(plain(member) for member in members(value))
     if isinstance(value, tvm.tir.IntImm | tvm.tir.FloatImm | tvm.tir.StringImm):
         return value.value
     return str(value) if isinstance(value, str) else value
@@ -220,9 +225,9 @@ def _make_node(expr: relay.Expr, inputs: tuple[Node, ...]) -> Node:
 
 def _parts(expr: relay.Expr) -> list[relay.Expr]:
     if isinstance(expr, relay.Call):
-        return list(expr.args)
+        return members(expr.args)
     if isinstance(expr, relay.Tuple):
-        return list(expr.fields)
+        return members(expr.fields)
     if isinstance(expr, relay.Function):
         return [] if is_sealed(expr) else [expr.body]
     if isinstance(expr, relay.Match):

@@ -65,7 +65,7 @@ def with_functions(
     """A copy of the module with these functions added or replaced."""
     attrs = mod.attrs if mod.attrs is not None and len(mod.attrs.keys()) else None
     merged = {**dict(mod.functions.items()), **functions}
-    return tvm.IRModule(merged, dict(mod.type_definitions.items()), attrs, mod.global_infos)
+    return tvm.IRModule(merged, mod.type_definitions, attrs, mod.global_infos)
 
 
 def typed(mod: tvm.IRModule) -> tvm.IRModule:

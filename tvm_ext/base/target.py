@@ -3,10 +3,17 @@
 import difflib
 import re
 
-import tvm
 from tvm.target import Target, codegen
 
 from tvm_ext.base.errors import Error, explained
+
+_ALIASES = (
+    ("arm64e?", "aarch64"),
+    ("armv.*", "arm"),
+    ("thumbv.*", "thumb"),
+    ("i.86", "i386"),
+    ("amd64", "x86_64"),
+)
 
 
 def resolve_target(target: Target | str | dict | None) -> Target:
@@ -30,12 +37,24 @@ def triple(target: Target) -> str:
     return str(target.attrs.get("mtriple") or codegen.llvm_get_system_triple())
 
 
+def architecture(machine: str) -> str:
+    """LLVM's name for the first part of a triple."""
+    name = machine.partition("-")[0]
+    return next((known for spelling, known in _ALIASES if re.fullmatch(spelling, name)), name)
+
+
 def _check_cpu(name: str | None, machine: str | None) -> None:
+    # TVM dereferences a null pointer on an architecture that its LLVM lacks.
+    built_in = [str(known) for known in codegen.llvm_get_targets()]
+    if machine and architecture(machine) not in built_in:
+        raise Error(
+            f'this TVM cannot generate code for "-mtriple={machine}". '
+            f"Choose one of {', '.join(built_in)}, or use a TVM whose LLVM has it."
+        )
     if not name:
         return
-    with explained(f'LLVM does not know "-mtriple={machine}"', "Try aarch64-linux-gnu."):
-        family = tvm.target.Target(f"llvm -mtriple={machine}" if machine else "llvm")
-        known = [str(cpu) for cpu in codegen.llvm_get_cpu_archlist(family)]
+    family = Target(f"llvm -mtriple={machine}" if machine else "llvm")
+    known = [str(cpu) for cpu in codegen.llvm_get_cpu_archlist(family)]
     if name not in known:
         close = difflib.get_close_matches(str(name), known, n=3)
         hint = f"Did you mean {' or '.join(close)}? Or l" if close else "L"

@@ -61,7 +61,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     sub.add_argument("--threads", **_FLAGS["--threads"])
 
     command("demo", "compare stock TVM and tvm_ext on a built-in network", *building, *timing)
-    return parser.parse_args(argv)
+    options, rest = parser.parse_known_args(argv)
+    # argparse takes no list of files that an option interrupts.
+    if options.command == "run" and not any(word.startswith("-") for word in rest):
+        options.input = [*options.files, *rest, *options.input]
+    elif rest:
+        commands.choices[options.command].error(f"unknown arguments: {' '.join(rest)}")
+    return options
 
 
 def _version() -> str:

@@ -4,8 +4,10 @@ import importlib
 import os
 import sys
 import traceback
+import warnings
 from argparse import Namespace
 from collections.abc import Sequence
+from typing import Any
 
 from tvm_ext.base.errors import Error, summarize
 from tvm_ext.base.installation import problem_with_tvm
@@ -27,7 +29,10 @@ def run_command(options: Namespace) -> int:
         if problem := problem_with_tvm():
             raise Error(problem)
         command = importlib.import_module(f"tvm_ext.cli.commands.{options.command}")
-        command.run(options, Terminal())
+        with warnings.catch_warnings():
+            if not options.verbose:
+                warnings.showwarning = _show_warning
+            command.run(options, Terminal())
         sys.stdout.flush()
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -39,6 +44,11 @@ def run_command(options: Namespace) -> int:
         complain(_explain(error))
         return 1
     return 0
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    if issubclass(category, UserWarning):  # the other kinds speak to programmers
+        complain(f"warning: {message}")
 
 
 def _explain(error: Exception) -> str:

@@ -15,6 +15,7 @@ from tvm_ext.cli.terminal import complain, interrupted
 
 INTERRUPTED = 130
 _SECONDS_TO_STOP = 3
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _CAUSES: dict[int, str] = {
     signal.SIGILL: "the library has instructions that this CPU lacks. Compile the model here.",
     signal.SIGKILL: "the command was killed, perhaps for lack of memory. Use smaller inputs.",
@@ -58,7 +59,8 @@ def _be_child(command: Callable[[], int], watched: int) -> NoReturn:
     def interrupt(*_: object) -> NoReturn:
         # Once only, so that cleaning up goes undisturbed; and silently, since TVM turns the
         # exception into errors of its own.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
         interrupted.set()
         raise KeyboardInterrupt
@@ -66,7 +68,8 @@ def _be_child(command: Callable[[], int], watched: int) -> NoReturn:
     status = 1
     try:
         threading.Thread(target=end_with_parent, daemon=True).start()
-        signal.signal(signal.SIGINT, interrupt)
+        for number in _STOP_SIGNALS:
+            signal.signal(number, interrupt)
         status = command()
     finally:
         with contextlib.suppress(OSError):
@@ -79,11 +82,12 @@ def _wait(child: int) -> int:
 
     def stop(_: int, __: FrameType | None) -> None:
         nonlocal stopping
-        os.kill(child, signal.SIGKILL if stopping else signal.SIGINT)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child, signal.SIGKILL if stopping else signal.SIGINT)
         stopping = True
         signal.alarm(_SECONDS_TO_STOP)
 
-    earlier = {s: signal.signal(s, stop) for s in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)}
+    earlier = {s: signal.signal(s, stop) for s in (*_STOP_SIGNALS, signal.SIGALRM)}
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     signal.alarm(0)
     for number, handler in earlier.items():

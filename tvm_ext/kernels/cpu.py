@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 from tvm.target import Target, codegen
 
-from tvm_ext.base.target import triple
+from tvm_ext.base.target import architecture, triple
 
 KIB = 1024
 LINE_BYTES = 64
-_FEATURES = {"x86_64": ("avx", "avx2", "fma", "avx512bw", "avx512vnni", "avxvnni")}
-_FEATURES["aarch64"] = ("dotprod",)
+_FEATURES = {
+    "x86_64": ("avx", "avx2", "fma", "avx512bw", "avx512vnni", "avxvnni"),
+    "aarch64": ("dotprod",),
+}
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Cpu:
         if target.kind.name != "llvm":
             return None
         machine = triple(target)
-        family = machine.split("-")[0].replace("arm64", "aarch64")
+        family = architecture(machine)
         if family not in _FEATURES:
             return None
         features = tuple(f for f in _FEATURES[family] if codegen.target_has_features(f, target))

@@ -20,6 +20,7 @@ from tvm_ext.base.static import is_static
 from tvm_ext.simplify import arithmetic, chains, identities, inference, scales, tuples
 from tvm_ext.simplify.engine import Rewrites
 from tvm_ext.simplify.inlining import flatten
+from tvm_ext.simplify.pooling import PoolBeforePointwise
 
 NO_OPS = (*identities.RULES, *tuples.RULES, *chains.RULES)
 
@@ -60,7 +61,7 @@ def PrepareInference() -> tvm.transform.Pass:
 @registered
 def FoldScales() -> tvm.transform.Pass:
     """Move constant scales, shifts and zero padding into convolutions and dense layers."""
-    return _pass("FoldScales", Rewrites(rules=scales.RULES).run)
+    return _pass("FoldScales", Rewrites(rules=(*scales.RULES, PoolBeforePointwise)).run)
 
 
 def _pass(

@@ -1,6 +1,7 @@
 """`tvm-ext run`: one inference, on arrays from files."""
 
 from argparse import Namespace
+from pathlib import Path
 
 import numpy as np
 
@@ -14,9 +15,9 @@ _VALUES_SHOWN = 12
 
 
 def run(options: Namespace, terminal: Terminal) -> None:
-    check_outputs(options, options.library)
+    check_outputs(options, options.library, *map(Path, options.input))
     library = Library.load(options.library)
-    inputs = read_inputs([*options.files, *options.input], library.inputs)
+    inputs = read_inputs(options.input, library.inputs)
     if missing := {name: t for name, t in library.inputs.items() if name not in inputs}:
         raise Error(f"no values for {listed(missing)}. Give NAME=FILE.npy, or a .npz file.")
     outputs = library.run(inputs)

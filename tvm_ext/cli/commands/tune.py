@@ -2,11 +2,11 @@
 
 from argparse import Namespace
 
-import tvm_ext
 from tvm_ext.base.errors import Error
 from tvm_ext.base.target import resolve_target
 from tvm_ext.cli.building import load_model, obstacle_to_target
 from tvm_ext.cli.terminal import Terminal
+from tvm_ext.pipeline import tune
 
 
 def run(options: Namespace, terminal: Terminal) -> None:
@@ -17,7 +17,7 @@ def run(options: Namespace, terminal: Terminal) -> None:
         raise Error(f"cannot time this target: {obstacle}. Reach a board with --rpc and --key.")
     mod = load_model(options, terminal)
     with terminal.step("Tuning") as advance:
-        tvm_ext.tune(
+        summary = tune(
             mod,
             target,
             records=options.records,
@@ -26,4 +26,5 @@ def run(options: Namespace, terminal: Terminal) -> None:
             key=options.key,
             progress=advance,
         )
+    terminal.say(str(summary))
     terminal.say(f"The measurements are in {options.records}. Give it to compile as --records.")

@@ -8,7 +8,7 @@ import numpy as np
 
 from tvm_ext.base.graph import Kind, Node, TensorType
 from tvm_ext.kernels.emit.code import ceil_div
-from tvm_ext.kernels.emit.view import Broadcasting, Transposing
+from tvm_ext.kernels.emit.view import Broadcasting, Slicing, Transposing
 from tvm_ext.kernels.fusion.moves import Moves, relayout
 from tvm_ext.kernels.fusion.operators import DTYPES, read_reduction
 from tvm_ext.kernels.loops.contraction import Contraction
@@ -113,7 +113,13 @@ def _convolution(node: Node, lanes: int) -> Anchor | None:
     used = np.flatnonzero(packed[:, -1].any(axis=(0, 1, 2, 4)))
     channels -= packed.shape[4] - 1 - int(used[-1]) if used.size else 0
     window = _window(node, packed.shape[2:4])
-    if window.is_pointwise:
+    axes = (window.rows, window.columns)
+    if groups == 1 and all(axis.taps == 1 and not axis.is_padded for axis in axes):
+        # A strided pointwise convolution is a plain one on a slice.
+        sampled = [range(0, axis.span(axis.outputs), axis.stride) for axis in axes]
+        if not window.is_pointwise:
+            ranges = (range(batch), range(regrouped[1]), *sampled, range(inner))
+            moves = (*(moves or ()), Slicing(regrouped, ranges))
         window = Window(Axis(1, 1), Axis(window.pixels, window.pixels))
 
     def weights() -> np.ndarray:

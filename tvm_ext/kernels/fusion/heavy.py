@@ -118,7 +118,7 @@ class _Maker:
         assert isinstance(anchor, Contracting)
         data = self._input(operands, group, plain=plain)
         epilogue = operands.formula(group.exit, group.epilogue, anchor=group.node)
-        c = self._contraction(group, data, by_rows=anchor.contraction.groups > 1)
+        c = self._contraction(group, data)
         kernel: Kernel
         if c.window.is_pointwise and c.groups == 1:
             right = None
