@@ -85,7 +85,7 @@ def test_a_reference_of_nan_is_not_called_a_check(cli):
         (["free.onnx", "--shape", "a=1", "--shape", "a=2"], "two shapes"),
         (["good.onnx", "--target", "llvm -mcpu=haswel"], "unknown CPU"),
         (["good.onnx", "--target", "nonsense"], "nonsense"),
-        (["good.onnx", "--target", "llvm -mtriple=riscv32-none-elf"], "--cc"),
+        (["good.onnx", "--target", "llvm -mtriple=arm-none-eabi"], "--cc"),
         (["good.onnx", "--backend", "nonsense"], "nonsense"),
         (["good.onnx", "--records", "missing.jsonl"], "missing.jsonl"),
         (["good.onnx", "--memory-limit", "1"], "Raise the limit"),

@@ -10,6 +10,7 @@ from typing import Any
 from tvm.relay.backend.executor_factory import ExecutorFactoryModule, GraphExecutorFactoryModule
 from tvm.target import Target, codegen
 
+from tvm_ext.base import findings
 from tvm_ext.base.errors import Error
 from tvm_ext.base.target import triple
 
@@ -48,6 +49,7 @@ def stamped(library: ExecutorFactoryModule, target: Target) -> ExecutorFactoryMo
     if not isinstance(library, GraphExecutorFactoryModule) or target.kind.name != "llvm":
         return library
     stamp = {"version": VERSION, **asdict(Stamp.of_target(target, library.libmod_name))}
+    findings.publish("stamp", {key: stamp[key] for key in ("triple", "cpu")})
     # Joined as text: Python's JSON writer would respell names in escapes that TVM cannot read.
     head = library.graph_json.rstrip().removesuffix("}")
     graph = f'{head}, "metadata": {json.dumps({"tvm_ext": stamp})}}}'

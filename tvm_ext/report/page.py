@@ -30,6 +30,7 @@ def fragment(data: Data) -> Markup:
         "div",
         tag("style", style),
         tag("h1", "tvm_ext report"),
+        _build(data),
         tag("p", tables.verdict(data), class_="alarm") if changed else "",
         _figures(data),
         _graph(data),
@@ -40,6 +41,13 @@ def fragment(data: Data) -> Markup:
         _section(tables.pass_table(data)),
         class_="tvm-ext-report",
     )
+
+
+def _build(data: Data) -> str:
+    if not (target := data["target"]):
+        return ""
+    tuned = "with tuning records" if data["tuning"] else "untuned"
+    return tag("p", f"Built for {target['cpu']} ({target['triple']}), {tuned}.")
 
 
 def _figures(data: Data) -> Markup:

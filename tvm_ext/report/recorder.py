@@ -25,14 +25,15 @@ class _Running:
 
 
 class Recorder:
-    """A row for each Relay pass on the model. Type inference and TIR passes are only totalled."""
+    """A row for each Relay pass on the model. Type inference and the rest are only totalled."""
 
     def __init__(self, *, verify: bool) -> None:
         self._verifier = Verifier() if verify else None
         self._rows: list[dict[str, Any]] = []
-        self._totals = {name: {"runs": 0, "seconds": 0.0} for name in ("types", "lowering")}
+        self._totals = {name: {"runs": 0, "seconds": 0.0} for name in ("types", "pieces")}
         self._running: list[_Running] = []
         self._own_seconds = 0.0
+        self._lowering = False  # the end of `build`, which runs TVM's passes on pieces of the model
         self._latest: Snapshot | None = None
         self._unfused: Snapshot | None = None  # the last module whose operators can be told apart
         self._findings: dict[str, Any] = {}
@@ -48,13 +49,14 @@ class Recorder:
         self._contexts.pop().close()
         if not self._contexts:
             self._running.clear()  # those that raised
+            self._lowering = False
 
     def before(self, mod: tvm.IRModule, info: tvm.transform.PassInfo) -> None:
         called = time.perf_counter()
         running = _Running(str(info.name), called - self._own_seconds)
         if self._deserves_a_row(running.name) and self._is_model(snapshot := self._read(mod)):
             if running.name == PREFIX + "Optimize":
-                self._findings, self._transforms = {}, []
+                self._findings, self._transforms, self._lowering = {}, [], False
             self._latest = running.before = snapshot
             running.row = {
                 "name": running.name,
@@ -83,8 +85,9 @@ class Recorder:
                 self._unfused = snapshot
             if self._verifier:
                 running.row["values"] = self._verifier.judge(name, running.before, snapshot)
-        elif name == "InferType" or name.startswith("tir."):
-            total = self._totals["types" if name == "InferType" else "lowering"]
+            self._lowering = self._lowering or name == PREFIX + "Kernels"
+        elif not self._inside_a_total():
+            total = self._totals["types" if name == "InferType" else "pieces"]
             total["runs"] += 1
             total["seconds"] += seconds
         self._own_seconds += time.perf_counter() - called
@@ -97,6 +100,8 @@ class Recorder:
             "passes": self._rows,
             "totals": self._totals,
             "verification": self._verifier and {"first_change": self._verifier.first_change},
+            "target": self._findings.get("stamp"),
+            "tuning": self._findings.get("tuning"),
             "graph": graph,
             "transforms": transforms,
             "regions": self._findings.get("regions", []),
@@ -110,10 +115,16 @@ class Recorder:
             self._transforms[:0] = finding["transforms"]
         else:
             self._findings[topic] = finding
+            self._lowering = self._lowering and topic != "stamp"  # a build's last word
 
     def _deserves_a_row(self, name: str) -> bool:
-        inside_a_total = bool(self._running) and self._running[-1].row is None
-        return not (inside_a_total or name == "InferType" or name.startswith("tir."))
+        return not (self._inside_a_total() or name == "InferType" or self._is_lowering(name))
+
+    def _inside_a_total(self) -> bool:
+        return bool(self._running) and self._running[-1].row is None
+
+    def _is_lowering(self, name: str) -> bool:
+        return name.startswith("tir.") or (self._lowering and not name.startswith(PREFIX))
 
     def _is_model(self, snapshot: Snapshot) -> bool:
         """Passes run further passes on pieces of the model; those count as their time."""

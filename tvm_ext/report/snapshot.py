@@ -26,7 +26,7 @@ class Snapshot:
         return self._identity == other._identity
 
     def module(self) -> tvm.IRModule:
-        return tvm.IRModule(self._functions, dict(self._types.items()))
+        return tvm.IRModule(self._functions, self._types)
 
     @cached_property
     def digest(self) -> int:
@@ -39,11 +39,11 @@ class Snapshot:
 
     @property
     def is_lowered(self) -> bool:
-        return len(self.relay_functions) < len(self._functions)
+        return len(self.relay_functions) < len(self._functions) or "call_lowered" in self._census[1]
 
     @property
     def has_kernels(self) -> bool:
-        return self._census[1]
+        return kernel_call.OP in self._census[1]
 
     @property
     def is_fused(self) -> bool:
@@ -55,7 +55,8 @@ class Snapshot:
         return self._census[0]
 
     @cached_property
-    def _census(self) -> tuple[dict[str, int], bool, bool]:
+    def _census(self) -> tuple[dict[str, int], set[str], bool]:
+        """The counts, the operators in use, and whether any are fused."""
         operators: list[str] = []
         constants, fused = 0, False
         pending = list(self.relay_functions.values())
@@ -70,4 +71,4 @@ class Snapshot:
                     fused = fused or ("Primitive" in attrs and "Compiler" not in attrs)
         transforms = operators.count("layout_transform")
         counts = {"operators": len(operators), "constants": constants, "transforms": transforms}
-        return counts, kernel_call.OP in operators, fused
+        return counts, set(operators), fused

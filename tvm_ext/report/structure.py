@@ -98,7 +98,7 @@ def _transforms(graph: Graph, explained: list[Entry]) -> list[Entry]:
 
 
 def _unexplained(node: Node, size_bytes: int | None) -> Entry:
-    """A transform that another's pass left. The neighbour in the plainer layout forces it."""
+    """A transform that another's pass left. The neighbour that was not converted forces it."""
     source, old, new = node.inputs[0], node.attrs["src_layout"], node.attrs["dst_layout"]
     while source.kind is Kind.ITEM:
         source = source.inputs[0]
@@ -107,10 +107,10 @@ def _unexplained(node: Node, size_bytes: int | None) -> Entry:
         user = next(iter(user.users), None)
     if user is None:
         cause, reason = source, "outputs keep the model's layout"
-    elif source.kind is Kind.CALL and len(new) >= len(old):
-        cause, reason = source, f"{_name(source)} gives {old}, and {_name(user)} takes {new}"
     elif source.kind is Kind.CALL:
-        cause, reason = user, f"{_name(user)} takes {new}"
+        asked = user.op and new in (user.attrs.get(key) for key in _LAYOUT_ATTRIBUTES)
+        cause = source if len(new) > len(old) or (len(new) == len(old) and asked) else user
+        reason = f"{_name(source)} gives {old}, and {_name(user)} takes {new}"
     else:
         kind = "a constant that was not folded" if source.kind is Kind.CONSTANT else "an input"
         cause, reason = user, f"{_name(user)} takes {new}, from {kind}"

@@ -76,7 +76,10 @@ def pass_table(data: Data, *, brief: bool = False) -> Table:
     notes = [verdict(data)]
     if hidden := len(data["passes"]) - len(passes):
         notes.append(f"{hidden} more changed no count.")
-    for key, what in (("types", "Type inference"), ("lowering", "TIR passes")):
+    for key, what in (
+        ("types", "Type inference"),
+        ("pieces", "Lowering and other passes on pieces"),
+    ):
         if runs := data["totals"][key]["runs"]:
             notes.append(f"{what}: {counted(runs, 'run')}, {data['totals'][key]['seconds']:.2f} s.")
     header = ["Pass", "Time", *map(str.capitalize, _COUNTS), *["Values"] * verified]
