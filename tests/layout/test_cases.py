@@ -4,7 +4,7 @@ import pytest
 
 import tvm_ext
 from tests.support import calls, case_module, cases
-from tvm_ext.layout import ConvertLayout, PackLayouts
+from tvm_ext.layout import ConvertLayout
 
 
 @pytest.mark.parametrize("case", cases("layout"))
@@ -12,7 +12,10 @@ def test_case(case):
     before = case_module(case)
     desired = case["setup"].get("convert_layout")
 
-    after = (ConvertLayout(desired) if desired else PackLayouts(8))(before)
+    if desired:
+        after = ConvertLayout(desired)(before)
+    else:
+        after = tvm_ext.optimize(before, "llvm -mcpu=core-avx2")
 
     transforms = calls(after, "layout_transform")
     new_transposes = max(len(calls(after, "transpose")) - len(calls(before, "transpose")), 0)

@@ -105,6 +105,30 @@ def test_convert_layout_reaches_the_asked_layout(kind, name, layout):
     assert_same_values(before, after)
 
 
+def test_transposed_and_dilated():
+    """TVM has no kernel for it, so the reference has the gaps in its weights."""
+    dilated = transposed(5, (5, 3, 2, 3), strides=(2, 1), dilation=(3, 2))
+    call = dilated["main"].body
+    spaced = np.zeros((5, 3, 4, 5), "float32")
+    spaced[:, :, ::3, ::2] = call.args[1].data.numpy()
+    reference = module(relay.nn.conv2d_transpose(call.args[0], constant(spaced), strides=(2, 1)))
+
+    assert_same_values(reference, PackLayouts(4)(dilated))
+
+
+def test_transposed_qnn():
+    x, one = relay.var("x", shape=(1, 5, 3, 4), dtype="uint8"), relay.const(1.0)
+    zeros = relay.const(120), constant([1, -2, 3], "int32")
+    kernel = weight(5, 3, 3, 3, dtype="int8")
+    attrs = {"strides": (2, 2), "channels": 3, "kernel_size": (3, 3), "out_dtype": "int32"}
+    before = module(relay.qnn.conv2d_transpose(x, kernel, *zeros, one, one, **attrs))
+
+    after = ConvertLayout({"qnn.conv2d_transpose": ["NCHW4c", "default"]})(before)
+
+    assert calls(after, *PACKED)
+    assert_same_values(relay.qnn.transform.Legalize()(before), after)
+
+
 def test_transposed_there_and_back():
     before = KINDS["transposed"]()
     channels_last = ConvertLayout({"nn.conv2d_transpose": ["NHWC", "default"]})(before)

@@ -1,7 +1,7 @@
 """Every kind of convolution as TVM's two packed ones, with the weights rearranged once."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from tvm import relay
@@ -40,8 +40,6 @@ class Convolution:
     @staticmethod
     def read(op: Operation) -> "Convolution | None":
         if op.name not in CONVOLUTIONS or not op.is_readable or op.is_dynamic:
-            return None
-        if "transpose" in op.name and max(op.attrs["dilation"]) > 1:
             return None
         image = "W" if op.name == "nn.conv1d" else "HW"
         data, kernel = op.attrs["data_layout"], op.attrs["kernel_layout"]
@@ -152,6 +150,7 @@ class Convolution:
     def _transposed(self, image: Term, kernel: Term, block: int, physical: tuple[int, ...]) -> Term:
         """One ordinary convolution for each phase of the stride, then interleaved."""
         window, groups = self._window(), self.groups
+        kernel = _dilated(kernel, window.dilation)
         per_group, _, *size = kernel.shape
         rows, columns = window.strides
         taps = [-(-size[i] // window.strides[i]) for i in range(2)]
@@ -170,7 +169,7 @@ class Convolution:
             before.append(taps[i] - 1 - first)
             after.append(max(last - (image.shape[2 + i] - 1), 0))
             begin.append(window.padding[i] - first * stride)
-        window = replace(window, strides=(1, 1), padding=(*before, *after))
+        window = _Window((1, 1), (*before, *after), (1, 1))
 
         if groups == 1:
             padded = kernel.resize([rows * columns, physical[1] * block, *one_phase[1:]])
@@ -194,6 +193,15 @@ class Convolution:
 
 def _packed(axes: list[int], block: int, names: str) -> Layout:
     return Layout((*map(Piece, axes), Piece(axes[1], block)), names)
+
+
+def _dilated(kernel: Term, dilation: tuple[int, ...]) -> Term:
+    *channels, height, width = kernel.shape
+    down, across = dilation
+    spaced = kernel.reshape([*channels, height, 1, width, 1])
+    spaced = spaced.resize([*channels, height, down, width, across])
+    whole = spaced.reshape([*channels, height * down, width * across])
+    return whole.resize([*channels, (height - 1) * down + 1, (width - 1) * across + 1])
 
 
 def _merge_groups(kernel: Term, groups: int, block: int) -> tuple[Term, int]:
