@@ -100,7 +100,10 @@ def compute(model: onnx.ModelProto, inputs: dict[str, Any]) -> list[np.ndarray]:
         shapes = {name: x.shape for name, x in inputs.items() if getattr(x, "size", 0)}
         mod, params = tvm_ext.load(path, shapes=shapes)
     executor = graph_executor.GraphModule(tvm_ext.build(mod, params=params)["default"](tvm.cpu()))
-    executor.run(**{name: x for name, x in inputs.items() if executor.get_input_index(name) >= 0})
+    for name, x in inputs.items():
+        if executor.get_input_index(name) >= 0:
+            executor.set_input(name, x)
+    executor.run()
     return [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
 
 

@@ -17,6 +17,7 @@ from tests.frontend.onnx_files import (
     write,
     write_cases,
 )
+from tests.frontend.tflite_files import compiled
 from tests.support import calls
 from tvm_ext.base.findings import layer_name
 
@@ -126,6 +127,15 @@ def test_local_functions_and_subgraphs(tmp_path):
     Inner <gain> (v) => (w) { w = LeakyRelu<alpha: float = @gain>(v) }
     """
     assert_matches_onnxruntime(write(tmp_path, text, trips=np.int64(3)), flag=np.array(True))
+
+
+def test_extremes_tell_infinity_from_the_last_finite_number(tmp_path):
+    lines = [f"Reduce{kind}<axes=[1], keepdims=0>(x)" for kind in ("Max", "Min")]
+    executor = compiled(write_cases(tmp_path, "float[4,3] x", lines, 17))
+    values = np.float32([-np.inf, np.finfo("float32").min, np.finfo("float32").max, np.inf])
+    executor.run(x=values[:, None].repeat(3, 1))
+    for number in (0, 1):
+        np.testing.assert_array_equal(executor.get_output(number).numpy(), values)
 
 
 def test_half_precision_models_compute_in_float32(tmp_path):

@@ -1,4 +1,4 @@
-"""The ONNX importer: TVM's converters where they are right, and ours for the rest."""
+"""The ONNX importer."""
 
 from tvm_ext.frontend.from_onnx.graph import convert
 from tvm_ext.frontend.from_onnx.storage import parse

@@ -1,4 +1,4 @@
-"""The TFLite importer: TVM's converters where they are right, and ours for the rest."""
+"""The TFLite importer."""
 
 from tvm_ext.frontend.from_tflite.graph import convert
 

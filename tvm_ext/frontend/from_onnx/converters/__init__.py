@@ -6,6 +6,7 @@ from tvm_ext.frontend.from_onnx.converters import (  # noqa: F401
     control,
     convolution,
     einsum,
+    fourier,
     indexing,
     movement,
     normalization,

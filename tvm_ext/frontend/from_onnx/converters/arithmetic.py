@@ -132,7 +132,7 @@ def cast(node: Node, x: Tensor) -> Tensor:
 def bit_cast(node: Node, x: Tensor) -> Tensor:
     dtype = supported(dtype_name(node["to"]))
     if np.dtype(dtype).itemsize != np.dtype(x.dtype).itemsize or "bool" in (dtype, x.dtype):
-        raise Error(f"{x.dtype} cannot be read as {dtype}")
+        raise Unsupported(f"reading {x.dtype} as {dtype} is not supported")
     return emit(relay.reinterpret, x, dtype)
 
 

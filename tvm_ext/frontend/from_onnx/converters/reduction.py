@@ -44,7 +44,14 @@ def _reduced(op: str, x: Tensor, axes: list[int], *, keep: bool) -> Tensor:
     if 0 in x.dims:
         shape = [1 if a in axes else n for a, n in enumerate(x.shape) if keep or a not in axes]
         return arrays.broadcast(x.like(_neutral(op, x)), shape)
-    return emit(_REDUCTIONS[op], x, axes, keepdims=keep)
+    result = emit(_REDUCTIONS[op], x, axes, keepdims=keep)
+    if op not in ("ReduceMax", "ReduceMin") or not x.is_float:
+        return result
+    # TVM starts from the last finite number, so it misses a result that is infinite. Attention
+    # tells a fully masked row by that.
+    neutral = x.like(_neutral(op, x))
+    others = emit(relay.not_equal, x, neutral).astype(x.dtype)
+    return arrays.where(emit(relay.max, others, axes, keepdims=keep) > 0, result, neutral)
 
 
 def _neutral(op: str, x: Tensor) -> float:

@@ -51,17 +51,3 @@ def non_max_suppression(
     # TVM also suppresses at an overlap that equals the threshold, and never at a threshold of 0.
     overlap = (overlap or boxes.like(0)) * (1 + 2**-23) + 1e-30
     return _stock(node, boxes, scores, count, overlap, least or scores.like(-np.inf))
-
-
-@converts("DFT")
-def fourier_transform(
-    node: Node, x: Tensor, length: Tensor | None = None, axis: Tensor | None = None
-) -> tuple[Tensor, ...]:
-    if node["inverse"] and node["onesided"]:
-        raise Unsupported("the one-sided inverse is not supported")
-    along = x.axis(axis.value.item() if axis else node.get("axis", -2))
-    extra = length.value.item() - x.shape[along] if length else 0
-    x = arrays.pad(x, [(0, extra * (other == along)) for other in range(x.rank)])
-    # TVM wants a batch axis in front, and its angles are too coarse in float32.
-    (result,) = _stock(node, arrays.unsqueeze(x, [0]).astype("float64"), axis=along + 1)
-    return (arrays.squeeze(result, [0]).astype(x.dtype),)
