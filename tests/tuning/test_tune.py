@@ -78,8 +78,9 @@ def test_a_killed_run_keeps_its_trials_and_resumes(tmp_path, few_schedules):
 
     assert len(before) >= 3 and file.read_text().startswith(text)
     new = read(file, Trial)[len(before) :]
-    lost = {trial.schedule for trial in before if trial.ratio > 1}
-    assert summary.trials == len(new) > 0 and lost.isdisjoint(trial.schedule for trial in new)
+    lost = [(trial.workload, trial.schedule) for trial in before if trial.ratio > 1]
+    assert summary.trials == len(new) > 0
+    assert not any((trial.workload, trial.schedule) in lost for trial in new)
     assert workers and not any(map(is_alive, workers))
 
 

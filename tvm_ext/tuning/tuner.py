@@ -95,7 +95,7 @@ class Tuner:
         found = records.read(self.path, name) if os.path.exists(self.path) else []
         with contextlib.ExitStack() as self.cleanup:
             # The deadline ends the searching workers, so another one times whole models.
-            self.referee, self.workers = self._worker(), [self._worker()]
+            self.referee = self._worker()
             self._tell("optimising the model")
             optimized = stages.optimize(self.cpu)
             self.inputs = _inputs(optimized)
@@ -104,7 +104,7 @@ class Tuner:
             self.machine = Machine(name, threads)
             known = Knowledge((r for machine, r in found if machine == self.machine), self.model)
             # Each board needs a worker to compile for it.
-            self.workers += [self._worker() for _ in range(min(boards, os.cpu_count() or 1) - 1)]
+            self.workers = [self._worker() for _ in range(min(boards, os.cpu_count() or 1))]
             self.folder = self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tvm_ext-"))
             summary = self._tune(optimized, known)
         if self.progress:
@@ -205,7 +205,7 @@ class Tuner:
                 return times
         raise Error(
             f"cannot time the model on {'a board' if self.farm else 'this machine'}: "
-            f'{str(failure).rstrip(".")}. Check that it has a C++ compiler and runs "{self.target}".'
+            f'{failure}. Check its C++ compiler, and that it runs "{self.target}".'
         )
 
     def _survey(self) -> tuple[int, int]:
