@@ -47,9 +47,12 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), metavar="NAME")
     parser.add_argument("--threads", nargs="+", type=int, default=[1])
     parser.add_argument(
-        "--against", nargs="*", choices=("stock", "unshared", "dnnl"), default=["stock"],
+        "--against",
+        nargs="*",
+        choices=("stock", "unshared", "dnnl"),
+        default=["stock"],
         help="other builds to time: stock TVM, ours without memory sharing, ours through oneDNN",
-    )  # fmt: skip
+    )
     parser.add_argument(
         "--dnnl-models", nargs="+", default=["resnet50", "mobilenet_v2"], metavar="NAME"
     )
@@ -66,13 +69,10 @@ def main() -> None:
     cpu = Cpu.of(target) or sys.exit(f"tvm_ext has no kernels for {target}")
     rate = peak.multiply_adds_per_second(target, cpu)
     bandwidth = peak.bytes_per_second(target, cpu)
-    print(
-        f"{target}: one core peaks at {2 * rate / 1e9:.0f} GFLOP/s and reads {bandwidth / 1e9:.1f} GB/s."
-    )
+    print(f"{target}, one core: {2 * rate / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.1f} GB/s.")
     for threads in options.threads:
-        print(
-            f"\nMedian ms on {threads} thread(s):\n\n{tables.latency_table(results, str(threads), rate)}"
-        )
+        print(f"\nMedian ms on {threads} thread(s):\n")
+        print(tables.latency_table(results, str(threads), rate))
     print(f"\n{tables.cost_table(results)}")
     if options.chart:
         tables.save_chart(results, options.chart)

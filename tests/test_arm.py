@@ -27,11 +27,20 @@ def emulate(tmp_path_factory):
         unavailable("needs ci/system-packages.sh and ci/arm-runtime.sh")
     folder = tmp_path_factory.mktemp("arm")
     includes = ("include", "3rdparty/dlpack/include", "3rdparty/dmlc-core/include")
-    subprocess.check_call([
-        COMPILER, "-std=c++17", "-w", Path(__file__).with_name("arm_driver.cc"), "-o", folder / "driver",
-        *(f"-I{RUNTIME / include}" for include in includes),
-        f"-L{RUNTIME}", "-ltvm_runtime", f"-Wl,-rpath,{RUNTIME}",
-    ])  # fmt: skip
+    subprocess.check_call(
+        [
+            COMPILER,
+            "-std=c++17",
+            "-w",
+            Path(__file__).with_name("arm_driver.cc"),
+            "-o",
+            folder / "driver",
+            *(f"-I{RUNTIME / include}" for include in includes),
+            f"-L{RUNTIME}",
+            "-ltvm_runtime",
+            f"-Wl,-rpath,{RUNTIME}",
+        ]
+    )
 
     def run(library, target, inputs, like):
         for number, array in enumerate(inputs.values()):

@@ -77,14 +77,16 @@ def test_our_passes_run_among_stock_ones_and_can_be_required():
 
     mod, names = network(), Names()
     with tvm.transform.PassContext(instruments=[names]):
-        result = tvm.transform.Sequential([
-            relay.transform.SimplifyInference(),
-            transform.Simplify(),
-            needy,
-            transform.ConvertLayout({"nn.conv2d": ["NCHW4c", "default"]}),
-            relay.transform.FoldConstant(),
-            transform.SinkLayoutTransforms(),
-        ])(mod)  # fmt: skip
+        result = tvm.transform.Sequential(
+            [
+                relay.transform.SimplifyInference(),
+                transform.Simplify(),
+                needy,
+                transform.ConvertLayout({"nn.conv2d": ["NCHW4c", "default"]}),
+                relay.transform.FoldConstant(),
+                transform.SinkLayoutTransforms(),
+            ]
+        )(mod)
     assert {"Simplify", "EliminateNoOps", "ConvertLayout", "SinkLayoutTransforms"} <= set(
         names.seen
     )
@@ -180,7 +182,8 @@ def test_stock_builds_the_same_after_an_import_and_after_a_failed_build():
 
         def stock():
             x, w = relay.var("x", shape=(1, 8, 6, 6)), relay.var("w", shape=(8, 8, 3, 3))
-            mod = tvm.IRModule.from_expr(relay.nn.softmax(relay.nn.conv2d(x, w, kernel_size=3, channels=8), axis=1))
+            y = relay.nn.conv2d(x, w, kernel_size=3, channels=8)
+            mod = tvm.IRModule.from_expr(relay.nn.softmax(y, axis=1))
             with tvm.transform.PassContext(opt_level=3):
                 library = relay.build(mod, "llvm")
             return mod, (library.graph_json, library.get_lib().get_source("asm"), dict(os.environ))

@@ -19,7 +19,6 @@ from tvm_ext.base.values import Arrays, as_module, bind, random_inputs
 from tvm_ext.partition import inline_regions
 from tvm_ext.quantized import LowerQuantized
 
-
 _REFERENCE_CONFIG = {
     **stock.SAFE_CONFIG,
     # Inside a fused kernel, TIR takes floats that are 1e-9 apart for equal.

@@ -9,7 +9,7 @@ import pytest
 
 import tvm_ext
 from tests.cli import models
-from tests.support import run
+from tests.support import ROOT, run
 from tvm_ext.base.deviation import largest_error
 from tvm_ext.cli import demo_network
 from tvm_ext.cli.arguments import parse
@@ -63,12 +63,12 @@ def test_the_demo_networks_output_depends_on_its_input():
 def test_tune_writes_records_that_compile_reads(cli, model):
     assert cli("tune", model, "--records", "r.jsonl", "--seconds", "8").status == 0
     with Path("r.jsonl").open("a") as records:
-        records.write("damaged\n")
+        records.write((ROOT / "tests" / "tuning" / "records_v1.jsonl").read_text() + "damaged\n")
 
     result = cli("compile", model, "-o", "m.so", "--records", "r.jsonl")
 
     assert "Checked against" in result.out
-    assert re.fullmatch(r"tvm-ext: warning: .*r\.jsonl.*\n", result.err)
+    assert re.fullmatch(r"(tvm-ext: warning: .*r\.jsonl.*\n)+", result.err)
 
 
 def test_tune_refuses_half_an_address_and_a_model_as_records(cli):

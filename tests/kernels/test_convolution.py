@@ -7,7 +7,7 @@ from tvm import relay
 from tests.kernels.graphs import HOST, TARGETS, Checked, Maker, kinds, select
 from tests.support import calls, module
 from tvm_ext.base.graph import Graph, Kind, constant
-from tvm_ext.kernels.loops import winograd
+from tvm_ext.kernels.loops import toom_cook
 from tvm_ext.kernels.loops.kernel import schedules_of
 
 
@@ -100,7 +100,7 @@ def test_winograd(tile):
 
 @pytest.mark.parametrize("tile", [2, 3, 4])
 def test_winograd_matrices_correlate(tile):
-    data, weight, output = winograd.matrices(tile)
+    data, weight, output = toom_cook.matrices(tile)
     rng = np.random.default_rng(0)
     d, g = rng.normal(size=tile + 2), rng.normal(size=3)
     np.testing.assert_allclose(output @ ((weight @ g) * (data @ d)), np.correlate(d, g))
@@ -130,9 +130,13 @@ def integer_conv(make, x, zero, shape, *, reach=128, **attrs):
     weight.flat[:4] = -reach  # with extreme inputs, a pair of these overflows 16 bits
     wide = relay.cast(x, "int16") - constant(zero, "int16")
     return relay.nn.conv2d(
-        wide, constant(weight, "int16"), channels=shape[0], kernel_size=shape[2:],
-        out_dtype="int32", **attrs,
-    )  # fmt: skip
+        wide,
+        constant(weight, "int16"),
+        channels=shape[0],
+        kernel_size=shape[2:],
+        out_dtype="int32",
+        **attrs,
+    )
 
 
 def narrowed(y):
@@ -147,13 +151,17 @@ def integer_convolutions():
     z = narrowed(integer_conv(make, y, 127, (160, 24, 1, 1)))
     z = narrowed(integer_conv(make, z, -3, (160, 1, 3, 3), groups=160, padding=1))
     rows = relay.cast(make.input(5, 37, dtype="int8"), "int16")
-    return Checked([
-        integer_conv(make, z, 5, (10, 160, 1, 1)),
-        integer_conv(make, y, 7, (40, 24, 3, 2), strides=2, padding=(1, 0, 2, 1), dilation=2),
-        integer_conv(make, unsigned, 200, (16, 18, 3, 3), padding=1),
-        integer_conv(make, unsigned, 9, (20, 18, 1, 1), reach=255),
-        relay.nn.dense(rows, constant(make.rng.integers(-128, 128, (21, 37)), "int16"), out_dtype="int32"),
-    ])  # fmt: skip
+    return Checked(
+        [
+            integer_conv(make, z, 5, (10, 160, 1, 1)),
+            integer_conv(make, y, 7, (40, 24, 3, 2), strides=2, padding=(1, 0, 2, 1), dilation=2),
+            integer_conv(make, unsigned, 200, (16, 18, 3, 3), padding=1),
+            integer_conv(make, unsigned, 9, (20, 18, 1, 1), reach=255),
+            relay.nn.dense(
+                rows, constant(make.rng.integers(-128, 128, (21, 37)), "int16"), out_dtype="int32"
+            ),
+        ]
+    )
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -66,16 +66,20 @@ def test_random_graphs_of_light_operators(seed):
 def reductions():
     make = Maker(0)
     x, integers = make.input(3, 20, 37), make.input(6, 21, dtype="int8")
-    return Checked([
-        relay.nn.layer_norm(x, make.weight(37), make.weight(37)),
-        relay.nn.layer_norm(x, make.weight(20), make.weight(20), axis=1, center=False),
-        relay.sum(x),
-        relay.sum(x, axis=(0, 2)),
-        relay.sqrt(relay.mean(x * x, axis=1, exclude=True)),
-        relay.variance(x, axis=-1, unbiased=True),
-        relay.sum(relay.cast(integers, "int32"), axis=0),
-        relay.max(relay.cast(make.input(6, 21, dtype="int8"), "int32") - relay.const(500), axis=1),
-    ])  # fmt: skip
+    return Checked(
+        [
+            relay.nn.layer_norm(x, make.weight(37), make.weight(37)),
+            relay.nn.layer_norm(x, make.weight(20), make.weight(20), axis=1, center=False),
+            relay.sum(x),
+            relay.sum(x, axis=(0, 2)),
+            relay.sqrt(relay.mean(x * x, axis=1, exclude=True)),
+            relay.variance(x, axis=-1, unbiased=True),
+            relay.sum(relay.cast(integers, "int32"), axis=0),
+            relay.max(
+                relay.cast(make.input(6, 21, dtype="int8"), "int32") - relay.const(500), axis=1
+            ),
+        ]
+    )
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -87,15 +91,17 @@ def test_integer_and_boolean_operators():
     make = Maker(1)
     a, b, x = make.input(50, dtype="int8"), make.input(50, dtype="uint8"), make.input(5000)
     wide = relay.cast(a, "int64") * constant(np.arange(50) * 2**24, "int64")
-    Checked([
-        relay.cast(relay.right_shift(wide, constant(31, "int64")), "int32"),
-        relay.abs(a * a) + relay.negative(a),
-        relay.clip(relay.right_shift(b, constant(1, "uint8")), 3, 90),
-        relay.where(constant(np.arange(50) % 3 == 0), a, relay.cast(b, "int8")),
-        relay.where(relay.less(x, x * x), relay.round(x * relay.const(9.0)), relay.floor(x)),
-        relay.cast(x * relay.const(100.0), "int8"),
-        relay.greater(x, relay.const(0.5)),
-    ]).on()  # fmt: skip
+    Checked(
+        [
+            relay.cast(relay.right_shift(wide, constant(31, "int64")), "int32"),
+            relay.abs(a * a) + relay.negative(a),
+            relay.clip(relay.right_shift(b, constant(1, "uint8")), 3, 90),
+            relay.where(constant(np.arange(50) % 3 == 0), a, relay.cast(b, "int8")),
+            relay.where(relay.less(x, x * x), relay.round(x * relay.const(9.0)), relay.floor(x)),
+            relay.cast(x * relay.const(100.0), "int8"),
+            relay.greater(x, relay.const(0.5)),
+        ]
+    ).on()
 
 
 def test_split_concatenate_and_shuffle_across_blocks_stay_packed():

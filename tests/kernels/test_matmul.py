@@ -16,18 +16,25 @@ def products():
     x = make.input(37, 48)
     hidden = nn.dense(x, make.weight(100, 48)) + make.weight(100)
     gelu = hidden * (relay.erf(hidden) + relay.const(1.0))
-    return Checked([
-        nn.dense(gelu, make.weight(48, 100)) + x,
-        nn.dense(make.input(1, 130), make.weight(3, 130)),
-        nn.dense(make.input(6, 20), make.weight(33, 20)),
-        nn.dense(make.input(5, 7), make.input(19, 7)),
-        nn.matmul(make.input(9, 6), make.weight(9, 35), transpose_a=True),
-        nn.batch_matmul(make.input(3, 17, 8), make.input(3, 21, 8)),
-        nn.batch_matmul(make.input(3, 8, 5), make.input(1, 8, 32), transpose_a=True, transpose_b=False),
-        nn.batch_matmul(make.input(2, 4, 16), make.weight(1, 18, 16)),
-        nn.batch_matmul(make.input(1, 4, 16), make.weight(2, 18, 16)),
-        nn.dense(relay.reshape(relay.transpose(make.input(2, 3, 5, 16), (0, 2, 1, 3)), (10, 48)), make.weight(16, 48)),
-    ])  # fmt: skip
+    return Checked(
+        [
+            nn.dense(gelu, make.weight(48, 100)) + x,
+            nn.dense(make.input(1, 130), make.weight(3, 130)),
+            nn.dense(make.input(6, 20), make.weight(33, 20)),
+            nn.dense(make.input(5, 7), make.input(19, 7)),
+            nn.matmul(make.input(9, 6), make.weight(9, 35), transpose_a=True),
+            nn.batch_matmul(make.input(3, 17, 8), make.input(3, 21, 8)),
+            nn.batch_matmul(
+                make.input(3, 8, 5), make.input(1, 8, 32), transpose_a=True, transpose_b=False
+            ),
+            nn.batch_matmul(make.input(2, 4, 16), make.weight(1, 18, 16)),
+            nn.batch_matmul(make.input(1, 4, 16), make.weight(2, 18, 16)),
+            nn.dense(
+                relay.reshape(relay.transpose(make.input(2, 3, 5, 16), (0, 2, 1, 3)), (10, 48)),
+                make.weight(16, 48),
+            ),
+        ]
+    )
 
 
 @pytest.mark.parametrize("target", TARGETS)

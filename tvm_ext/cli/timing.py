@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import time
 from collections.abc import Mapping, Sequence
 
@@ -32,7 +31,7 @@ def latencies(libraries: Sequence[Library], seconds: float) -> list[list[float]]
 
 
 def kernel_times(library: Library, inputs: Mapping[str, np.ndarray]) -> list[dict]:
-    """The median seconds of each node, in whole runs, so that caches are as they would be."""
+    """The least seconds of each node, in whole runs, so that caches are as they would be."""
     profile = library.profiler(inputs)
     runs = [json.loads(profile([]).json())["calls"] for _ in range(_PROFILES)]
     nodes = [(i, node) for i, node in enumerate(library.graph["nodes"]) if node["op"] != "null"]
@@ -40,7 +39,7 @@ def kernel_times(library: Library, inputs: Mapping[str, np.ndarray]) -> list[dic
         {
             "node": index,
             "name": node["name"],
-            "seconds": statistics.median(c["Duration (us)"]["microseconds"] for c in calls) / 1e6,
+            "seconds": min(c["Duration (us)"]["microseconds"] for c in calls) / 1e6,
         }
         for (index, node), *calls in zip(nodes, *runs, strict=True)
         if node["attrs"]["func_name"] != "__nop"

@@ -7,6 +7,7 @@ emits, and yields the symbolic index.
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 import tvm
@@ -15,8 +16,8 @@ from tvm import tir
 from tvm_ext.base.graph import TensorType
 from tvm_ext.kernels.cpu import LINE_BYTES
 
-Index = int | tir.PrimExpr
-Value = tir.PrimExpr
+Value: TypeAlias = tir.PrimExpr
+Index: TypeAlias = int | Value
 INDEX = "int64"
 
 
@@ -222,11 +223,19 @@ class Code:
             yield whole * size, total % size
 
     @contextlib.contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Value | bool) -> Iterator[None]:
         outer, self._block = self._block, []
         yield
-        outer.append(tir.IfThenElse(condition, _sequence(self._block), None))
+        body = _sequence(self._block)
+        outer.append(body if condition is True else tir.IfThenElse(condition, body, None))
         self._block = outer
+
+    @contextlib.contextmanager
+    def when_new(self, variable: Array, key: Index) -> Iterator[None]:
+        """Code that a thread skips if its last task had the same key."""
+        with self.when(variable.load(0) != as_expr(key)):
+            self.store(variable, 0, key)
+            yield
 
     @contextlib.contextmanager
     def threads(self, enabled: bool) -> Iterator["Tasks"]:

@@ -1,5 +1,6 @@
 """Where the elements of a reshaped, transposed, sliced or broadcast tensor lie in its source."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -166,4 +167,4 @@ def common_shape(views: Iterable[View], elements: int) -> Shape:
             if all(cut % other == 0 or other % cut == 0 for other in cuts):
                 cuts.add(cut)
     sizes = sorted(cuts, reverse=True)
-    return tuple(a // b for a, b in zip(sizes, sizes[1:], strict=False)) or (1,)
+    return tuple(a // b for a, b in itertools.pairwise(sizes)) or (1,)

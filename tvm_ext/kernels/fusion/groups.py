@@ -80,7 +80,8 @@ class Groups:
 
     def feeders(self, root: Node, joins: Callable[[Node], bool] = is_elementwise) -> list[Node]:
         """The free light nodes that only `root` needs, directly or through each other."""
-        members, inside = [], {root}
+        members: list[Node] = []
+        inside = {root}
         waiting = sorted(-self.order[source] for source in root.inputs)
         while waiting and len(members) < MOST_MEMBERS:
             node = self.nodes[-heapq.heappop(waiting)]

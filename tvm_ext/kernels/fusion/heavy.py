@@ -17,7 +17,8 @@ from tvm_ext.kernels.loops.convolution import Convolution
 from tvm_ext.kernels.loops.kernel import Kernel
 from tvm_ext.kernels.loops.matmul import Matmul
 from tvm_ext.kernels.loops.product import integer_product
-from tvm_ext.kernels.loops.sliding import Neighbour, Sliding
+from tvm_ext.kernels.loops.ring import Neighbour
+from tvm_ext.kernels.loops.sliding import Sliding
 from tvm_ext.kernels.loops.window import Axis, Window
 
 _CHEAP = 3  # steps of an input formula that is evaluated for each tap

@@ -108,8 +108,8 @@ class Attention(Kernel):
             for d in code.loop(self.depth):
                 sums.add(
                     FLOAT,
-                    lambda p: arguments.value(self.key, Place(key_shape, (head, key + p, d), 1)),  # noqa: B023
-                    lambda v: panel.load((d * vectors + v) * lanes, lanes),  # noqa: B023
+                    lambda p: arguments.value(self.key, Place(key_shape, (head, key + p, d), 1)),
+                    lambda v: panel.load((d * vectors + v) * lanes, lanes),
                 )
             for pixel, vector, total in sums.drain(self.score.cost):
                 place = Place(score_shape, (head, top + vector * lanes, key + pixel), lanes, axis=1)
@@ -160,10 +160,10 @@ class Attention(Kernel):
                 for key in code.loop(self.keys):
                     sums.add(
                         FLOAT,
-                        lambda p: scores.load(key * queries + query + p),  # noqa: B023
+                        lambda p: scores.load(key * queries + query + p),
                         lambda v: arguments.value(
                             self.value, Place(value_shape, (head, key, (first + v) * lanes), lanes)
-                        ),  # noqa: B023
+                        ),
                     )
                 for pixel, vector, total in sums.drain(self.epilogue.cost + 1):
                     place = Place(

@@ -205,17 +205,11 @@ class Contraction:
         end: Index,
         vectors: int,
         tiles: int,
-        *,
-        always: bool = False,
     ) -> Lookahead | None:
         """Spread the panel that starts at element `end` over this many tiles."""
         lines = self.weight_bytes * vectors // self.vectors // LINE_BYTES
         chunks = tiles * self.window.taps * (self.channels // self.inner)
-        if (
-            (vectors == self.vectors and not always)
-            or not chunks
-            or lines > _MOST_PREFETCHES * chunks
-        ):
+        if not chunks or lines > _MOST_PREFETCHES * chunks:
             return None
         return Lookahead(weights, code.variable(end), ceil_div(lines, chunks))
 
@@ -247,8 +241,8 @@ class Contraction:
                 w = code.hold(panel + step * (sums.vectors * vector))
                 sums.add(
                     self.product,
-                    lambda p, x=x: source.array.load(x + p * pixel_stride, depth),  # type: ignore[misc]
-                    lambda v, w=w: weights.load(w + v * vector, vector),  # type: ignore[misc]
+                    lambda p: source.array.load(x + p * pixel_stride, depth),
+                    lambda v: weights.load(w + v * vector, vector),
                     pixels,
                 )
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_ext.kernels.emit.code import as_expr, ceil_div, least
+from tvm_ext.kernels.emit.code import ceil_div, least
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.view import Place
 from tvm_ext.kernels.loops import winograd
@@ -66,8 +66,9 @@ class Convolution(Kernel):
         code, c, band = arguments.code, self.contraction, schedule.band
         if schedule.winograd:
             with code.threads(self.is_parallel) as tasks:
-                formulas = (self.data, self.epilogue)
-                winograd.emit(arguments, tasks, c, self.batch, formulas, schedule)
+                winograd.Loops(arguments, schedule, c, self.batch, self.data, self.epilogue).emit(
+                    tasks
+                )
             return
         rows, columns = c.window.rows, c.window.columns
         staged, shape = not c.reads_in_place(self.data, self.batch), c.output_shape(self.batch)
@@ -84,13 +85,16 @@ class Convolution(Kernel):
             for image, number, panel in tasks.over(self.batch, bands, panels):
                 top = number * band
                 if staged:
-                    with code.when(held.load(0) != as_expr(image * bands + number)):
-                        code.store(held, 0, image * bands + number)
+                    with code.when_new(held, image * bands + number):
                         c.stage_rows(arguments, self.data, self.batch, image, top, source)
                 for first, vectors in code.piece(panel, c.vectors, schedule.vectors):
                     count = band * ceil_div(columns.outputs, schedule.pixels)
                     end = c.panel_start(first + vectors)
-                    ahead = c.lookahead(code, arguments.packed[0], end, vectors, count)
+                    ahead = (
+                        c.lookahead(code, arguments.packed[0], end, vectors, count)
+                        if panels > 1
+                        else None
+                    )
                     for row in code.loop(least(band, rows.outputs - top)):
                         start = (0, first, row) if staged else (image, first, top + row)
                         tile, cost = (schedule.pixels, vectors), self.epilogue.cost

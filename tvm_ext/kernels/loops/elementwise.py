@@ -110,7 +110,7 @@ class Elementwise(Kernel):
         for indices in _nest(code, [shape[axis] for axis in outer]):
             known = {**at, **dict(zip(outer, indices, strict=True))}
 
-            def place(index: Index, width: int, known: dict[int, Index] = known) -> Place:
+            def place(index: Index, width: int) -> Place:
                 return Place(shape, tuple(known.get(axis, index) for axis in axes), width)
 
             for start, count in code.pieces(whole, chains):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_ext.kernels.emit.code import Array, Index, as_expr, ceil_div, least, resized
+from tvm_ext.kernels.emit.code import Array, Index, ceil_div, least, resized
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.view import Place
 from tvm_ext.kernels.loops.contraction import Contraction
@@ -85,8 +85,7 @@ class Matmul(Kernel):
                 # The last band and the last tile step back, so that one size of each serves.
                 top = code.hold(least(number * band, self.rows - band))
                 if staged:
-                    with code.when(held.load(0) != as_expr(image * bands + number)):
-                        code.store(held, 0, image * bands + number)
+                    with code.when_new(held, image * bands + number):
                         for chunk in code.loop(c.chunks):
                             start, offset = (image, chunk, 0, top), source.locate(0, chunk, 0, 0, 0)
                             c.stage_pixels(
@@ -100,8 +99,9 @@ class Matmul(Kernel):
                         )
                     else:
                         offset = c.panel_start(first)
-                        ahead = c.lookahead(
-                            code, weights, c.panel_start(first + vectors), vectors, count
+                        end = c.panel_start(first + vectors)
+                        ahead = (
+                            c.lookahead(code, weights, end, vectors, count) if panels > 1 else None
                         )
                     for tile in code.loop(count):
                         row = code.hold(least(tile * pixels, band - pixels))

@@ -7,13 +7,12 @@ wide tensors between them never exist.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from tvm import tir
 
 from tvm_ext.kernels.emit.code import (
-    Array,
-    Code,
     Index,
     Value,
     as_expr,
@@ -26,21 +25,14 @@ from tvm_ext.kernels.emit.code import (
 )
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.view import Place, Shape
-from tvm_ext.kernels.loops.contraction import Contraction, Source
+from tvm_ext.kernels.loops.contraction import Source
 from tvm_ext.kernels.loops.kernel import Arguments, Kernel, Schedule
+from tvm_ext.kernels.loops.ring import Neighbour, Ring
 from tvm_ext.kernels.loops.tile import MOST_PIXELS, Sums, Tile, tiles
 from tvm_ext.kernels.loops.window import Axis, Window
 
 Reader = Callable[[Index, Index], Value]  # the input vector at (row, column)
 _TILES_TRIED = 4
-
-
-@dataclass(frozen=True)
-class Neighbour:
-    """A convolution, and the formula on its far side: its input's if it is before, else its result's."""
-
-    contraction: Contraction
-    formula: Formula
 
 
 @dataclass(frozen=True)
@@ -68,10 +60,6 @@ class Sliding(Kernel):
             own + sum(n.contraction.cycles for n in (self.before, self.after) if n)
         )
 
-    @property
-    def _ring_rows(self) -> int:
-        return self.window.rows.span()
-
     def _shape(self, *, result: bool) -> Shape:
         sizes = [a.outputs if result else a.size for a in (self.window.rows, self.window.columns)]
         return (self.batch, self.chunks, *sizes, self.cpu.lanes)
@@ -84,12 +72,13 @@ class Sliding(Kernel):
         return [Tile(t.cycles * c.steps, t.pixels, t.vectors) for t in found]
 
     def _scratch_bytes(self, vectors: int) -> int:
-        total, columns = 0, self.window.columns
+        total = 0
         if self.before:
-            c, slab = self.before.contraction, self.chunks if self.after else vectors
-            total += slab * self._ring_rows * columns.size * self.cpu.lanes * 4
-            total += c.window.rows.span() * c.window.columns.span(columns.size) * c.pixel_bytes
-        return total + (columns.outputs * self.after.contraction.pixel_bytes if self.after else 0)
+            slab = self.chunks if self.after else vectors
+            total += Ring.size_bytes(self.before.contraction, self.window.rows, slab)
+        if self.after:
+            total += self.window.columns.outputs * self.after.contraction.pixel_bytes
+        return total
 
     def schedules(self) -> list[Schedule]:
         columns = self.window.columns
@@ -135,14 +124,23 @@ class Sliding(Kernel):
         slab = self.chunks if self.after else schedule.vectors or 1
         slabs, shape = ceil_div(self.chunks, slab), self._shape(result=True)
         with code.threads(self.is_parallel) as tasks:
-            ring = _Ring(self, self.before, arguments, schedule, slab) if self.before else None
+            ring = self.before and Ring(
+                arguments,
+                schedule,
+                self.before,
+                self.data,
+                batch=self.batch,
+                reader=self.window.rows,
+                slab=slab,
+            )
             line = self.after.contraction.staging(code, 1, columns.outputs) if self.after else None
             for image, number, y in tasks.over(self.batch, slabs, self.window.rows.outputs):
                 if ring:
                     ring.fill(image, number, y)
                 for local in code.loop(least(slab, self.chunks - number * slab)):
                     chunk = code.hold(number * slab + local)
-                    read = ring.reader(local) if ring else self._reader(arguments, image, chunk)
+                    read: Reader = partial(self._read, arguments, image, chunk)
+                    read = partial(ring.load, local) if ring else read
                     for x, total in self._row(arguments, read, chunk, y, schedule.width):
                         place = Place(shape, (image, chunk, y, x, 0), lanes)
                         if line and self.after:
@@ -154,12 +152,9 @@ class Sliding(Kernel):
                 if line and self.after:
                     self._project(arguments, self.after, line, (image, y), schedule)
 
-    def _reader(self, arguments: Arguments, image: Index, chunk: Index) -> Reader:
-        def read(y: Index, x: Index) -> Value:
-            place = Place(self._shape(result=False), (image, chunk, y, x, 0), self.cpu.lanes)
-            return convert(arguments.value(self.data, place), "float32")
-
-        return read
+    def _read(self, arguments: Arguments, image: Index, chunk: Index, y: Index, x: Index) -> Value:
+        place = Place(self._shape(result=False), (image, chunk, y, x, 0), self.cpu.lanes)
+        return convert(arguments.value(self.data, place), "float32")
 
     def _row(
         self, arguments: Arguments, read: Reader, chunk: Index, y: Index, width: int
@@ -235,82 +230,3 @@ def _counted(axis: Axis, counted: range, output: Index) -> Index:
         return axis.taps
     start = axis.source(output)
     return least(start + axis.taps, counted.stop) - greatest(start, counted.start)
-
-
-class _Ring:
-    """The last few rows of the convolution before, for one slab of channels."""
-
-    def __init__(
-        self,
-        kernel: Sliding,
-        before: Neighbour,
-        arguments: Arguments,
-        schedule: Schedule,
-        slab: int,
-    ) -> None:
-        self.kernel, self.before, self.arguments, self.schedule, self.slab = (
-            kernel,
-            before,
-            arguments,
-            schedule,
-            slab,
-        )
-        code, c = arguments.code, before.contraction
-        shape = (slab, kernel._ring_rows, kernel.window.columns.size, c.lanes)
-        self.rows = Source.scratch(code, "float32", shape)
-        self.held, self.next_row = code.variable(-1), code.variable(0)
-        self.staged = not c.reads_in_place(before.formula, kernel.batch)
-        if self.staged:
-            self.window = Window(
-                c.window.rows.staged(1), c.window.columns.staged(c.window.columns.outputs)
-            )
-            self.source = c.staging(code, self.window.rows.size, self.window.columns.size)
-        else:
-            self.window, self.source = c.window, c.in_place(arguments, before.formula, kernel.batch)
-
-    def _locate(self, local: Index, y: Index, x: Index) -> Index:
-        return self.rows.locate(local, tir.truncmod(as_expr(y), self.rows.shape[1]), x, 0)
-
-    def reader(self, local: Index) -> Reader:
-        return lambda y, x: self.rows.array.load(self._locate(local, y, x), self.rows.shape[-1])
-
-    def fill(self, image: Index, number: Index, y: Index) -> None:
-        """Compute those rows under output row `y` that the ring does not hold yet."""
-        arguments, kernel, c = self.arguments, self.kernel, self.before.contraction
-        code, rows, vectors = arguments.code, kernel.window.rows, self.schedule.vectors
-        with code.when(self.held.load(0) != as_expr(image * kernel.chunks + number)):
-            code.store(self.held, 0, image * kernel.chunks + number)
-            code.store(self.next_row, 0, 0)
-        start = code.hold(greatest(rows.source(y), self.next_row.load(0)))
-        stop = code.hold(least(rows.source(y) + rows.span(), rows.size))
-        code.store(self.next_row, 0, greatest(stop, 0))
-        for row in code.loop(stop, start):
-            if self.staged:
-                c.stage_rows(arguments, self.before.formula, kernel.batch, image, row, self.source)
-            whole = self.slab == c.vectors
-            for first, count in (
-                code.pieces(c.vectors, vectors) if whole else code.piece(number, c.vectors, vectors)
-            ):
-                self._prefetch(code, arguments.packed[0], first + count, count, row)
-                at = (0, first, 0) if self.staged else (image, first, row)
-                tile = (self.schedule.pixels, count)
-                for vector, x, total in c.row(
-                    code, self.source, self.window, arguments.packed, at, tile, kernel.data.cost
-                ):
-                    place = Place(c.output_shape(kernel.batch), (image, vector, row, x, 0), c.lanes)
-                    value = convert(arguments.value(kernel.data, place, total), "float32")
-                    code.store(
-                        self.rows.array, self._locate(vector - number * self.slab, row, x), value
-                    )
-
-    def _prefetch(
-        self, code: Code, weights: Array, following: Index, vectors: int, row: Index
-    ) -> None:
-        """With each row, fetch a share of the next slab's weights."""
-        c = self.before.contraction
-        if self.slab == c.vectors:
-            return
-        line = 64 // np.dtype(c.product.weight).itemsize
-        share = ceil_div(c.panel_start(vectors), line * c.window.rows.outputs)
-        for number in code.loop(share):
-            code.prefetch(weights, c.panel_start(following) + (row * share + number) * line)

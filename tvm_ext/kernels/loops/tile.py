@@ -77,7 +77,7 @@ def _step_cycles(pixels: int, vectors: int) -> float:
 def tiles(cpu: Cpu, product: Product, pixels: int, vectors: int, *, overlap: bool) -> list[Tile]:
     """The tiles that fit the registers, fastest first.
 
-    With `overlap` the last tile along the pixels steps back and repeats some; otherwise it is short.
+    With `overlap` the last tile steps back and repeats some pixels; otherwise it is short.
     """
     found = []
     for wide in range(1, min(vectors, 8) + 1):

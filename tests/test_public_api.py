@@ -1,0 +1,79 @@
+"""The names and signatures that programs may rely on. Later releases only add to them."""
+
+import inspect
+
+import pytest
+
+import tvm_ext
+from tvm_ext import backends, transform
+
+PUBLIC = {
+    tvm_ext: {
+        "Error": None,
+        "Report": ("(*, verify=False)"),
+        "assert_equivalent": (
+            "(a, b, *, params=None, inputs=None, rtol=0.001, atol=0.0001, seed=0)"
+        ),
+        "build": (
+            "(mod, target=None, *, params=None, backends=(), records=None, "
+            "memory_limit_bytes=None, executor=None, runtime=None, "
+            "mod_name='default')"
+        ),
+        "load": ("(path, *, shapes=None)"),
+        "optimize": ("(mod, target=None, *, params=None, backends=(), records=None)"),
+        "transform": None,
+        "tune": (
+            "(mod, target=None, *, params=None, records, seconds=300, rpc=None, "
+            "key=None, progress=None)"
+        ),
+    },
+    transform: {
+        "UNSAFE_STOCK_PASSES": None,
+        "AnnotateAndMerge": ("(targets)"),
+        "ConvertLayout": ("(desired_layouts)"),
+        "DeduplicateConstants": ("()"),
+        "EliminateNoOps": ("()"),
+        "FoldConstants": ("()"),
+        "Operator": ("(op, layer, work)"),
+        "Partition": ("(targets, *, connected=False, cost=None, mod_name='default')"),
+        "Region": ("(target, operators, input_bytes, output_bytes)"),
+        "Simplify": ("()"),
+        "SinkLayoutTransforms": ("()"),
+        "TransferCost": (
+            "(*, launch_seconds=1e-05, bytes_per_second=4000000000.0, "
+            "host_work_per_second=2000000000.0, "
+            "target_work_per_second=20000000000.0)"
+        ),
+        "register_layout_rule": (
+            "(op_name, *, axis_attrs=(), layout_attr=None, plain_inputs=(), packed=True)"
+        ),
+    },
+    backends: {
+        "NpuRegion": (
+            "(*, symbol, accelerator, system_config, memory_mode, vela_version, "
+            "operators, inputs, outputs, cycles, sram_bytes, flash_bytes, source, "
+            "compiled)"
+        ),
+        "collecting_regions": ("()"),
+        "region_table": ("(regions)"),
+        "writing_regions": ("(regions, library)"),
+    },
+}
+
+
+def describe(thing):
+    if not callable(thing) or thing is tvm_ext.Error:
+        return None
+    bare = [p.replace(annotation=p.empty) for p in inspect.signature(thing).parameters.values()]
+    return str(inspect.Signature(bare))
+
+
+@pytest.mark.parametrize("namespace", PUBLIC, ids=lambda namespace: namespace.__name__)
+def test_public_names_and_signatures(namespace):
+    found = {name: describe(getattr(namespace, name)) for name in namespace.__all__}
+    assert found == PUBLIC[namespace]
+
+
+def test_a_report_saves_and_converts():
+    assert describe(tvm_ext.Report().save) == "(path)"
+    assert describe(tvm_ext.Report().to_dict) == "()"
