@@ -58,7 +58,7 @@ def obtain(models: list[Model]) -> list[Model]:
     if missing := [model.name for model in models if model.is_onnx and not model.path.exists()]:
         environment = CACHE / "exporter"
         venv.create(environment, with_pip=True)
-        python = environment / "bin" / "python"
+        python = str(environment / "bin" / "python")
         install = [python, "-m", "pip", "install", "--quiet"]
         needs = ["onnx", "numpy", "pillow", "pyyaml", "huggingface_hub", "safetensors"]
         subprocess.check_call([*install, "torch==2.13.0", *needs])

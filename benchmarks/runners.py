@@ -4,6 +4,7 @@ It saves its outputs, then answers each line of its standard input with a list o
 Inputs are bound once, so every engine is timed on its run alone.
 """
 
+import functools
 import json
 import os
 import sys
@@ -80,7 +81,7 @@ RUNTIMES: dict[str, Callable[[str, Inputs, int], Session]] = {
     "tvm": tvm_library,
     "onnxruntime": onnx_runtime,
     "litert": litert,
-    "litert_reference": lambda *arguments: litert(*arguments, kernels="BUILTIN_REF"),
+    "litert_reference": functools.partial(litert, kernels="BUILTIN_REF"),
     "openvino": openvino,
 }
 

@@ -171,7 +171,7 @@ def test_what_vela_leaves_on_the_cpu_returns_to_the_host():
 
 def test_a_refusal_hits_its_own_operator_whatever_the_order():
     x = int8("x", 1, 4, 4, 4)
-    first = conv(int8("y", 1, 4, 4, 4))  # first in the module, but not in the region's function
+    first = conv(int8("y", 1, 6, 6, 4))  # first in the module, but not in the region's function
     rescaled = qnn.mul(x, x, *q(), *q(0.5), *q())
     total = qnn.add(first, rescaled, *q(), *q(), *q())
     _, found = partitioned(marked(total, rescaled))

@@ -134,6 +134,16 @@ def test_operators_without_arguments(partition):
     assert partitioned(partition, before, "ones", "add") == expected
 
 
+def test_a_module_with_data_types_and_match():
+    before = parse(f"""
+        type Choice {{ Keep({T}), Flip({T}) }}
+        def @main(%x: {T}) {{
+            %0 = abs(%x);
+            match (Flip(%0)) {{ Keep(%a) => add(%a, %0), Flip(%b) => negative(add(%b, %0)) }} }}""")
+    found = partitioned(Partition, before, "abs", "add", "negative")
+    assert found == [["abs"], ["add"], ["add", "negative"]]
+
+
 def test_connected_regions_keep_siblings_apart():
     x = relay.var("x", shape=(4,))
     before = module(relay.abs(x) * relay.negative(x))

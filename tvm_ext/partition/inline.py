@@ -38,11 +38,9 @@ def inline_regions(mod: tvm.IRModule) -> tvm.IRModule:
 
     inlined = rewrite_functions(mod, lambda graph: graph.rewrite(rule))
     if external:
-        inlined = with_functions(inlined, {})
-        kept = {name: f for name, f in inlined.functions.items() if name not in external}
-        inlined = tvm.IRModule(
-            kept, dict(inlined.type_definitions.items()), inlined.attrs, inlined.global_infos
-        )
+        copy = with_functions(inlined, {})
+        kept = {name: f for name, f in copy.functions.items() if name not in external}
+        inlined = tvm.IRModule(kept, copy.type_definitions, copy.attrs, copy.global_infos)
     return typed(inlined)
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from tvm_ext.report.markup import Markup, joined, tag
 
 Entry = dict[str, Any]
-_ROW, _LANE, _MARGIN = 22, 14, 14
-_COLUMNS = {"op": (0, 32), "type": (250, 34), "kind": (510, 20), "layer": (670, 90)}  # x, letters
+_ROW, _LANE, _ALL_LANES, _MARGIN = 22, 14, 130, 14
+_COLUMNS = {"op": (0, 32), "type": (240, 33), "kind": (490, 16), "layer": (610, 90)}  # x, letters
 _COLOURS = ("#2b7bba", "#2e9e6b", "#9467bd", "#d9a400", "#17a2b8", "#c76bb0", "#8c6d4f", "#7a9a01")
 _PLAIN, _TRANSFORM = "no layout", "layout transform"
 
@@ -60,8 +60,9 @@ def _lanes(entries: list[Entry]) -> list[int]:
 
 def _rows(entries: list[Entry], colours: dict[str, str]) -> Markup:
     lanes = _lanes(entries)
-    points = [(_MARGIN + lane * _LANE, _MARGIN + row * _ROW) for row, lane in enumerate(lanes)]
-    left = 2 * _MARGIN + max(lanes) * _LANE
+    pitch = min(_LANE, _ALL_LANES / (max(lanes) + 1))
+    points = [(_MARGIN + lane * pitch, _MARGIN + row * _ROW) for row, lane in enumerate(lanes)]
+    left = 2 * _MARGIN + max(lanes) * pitch
     edges, rows = [], []
     for number, (entry, (x, y)) in enumerate(zip(entries, points, strict=True)):
         for source in entry["inputs"]:

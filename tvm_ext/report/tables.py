@@ -13,9 +13,10 @@ from rich.text import Text
 
 from tvm_ext.base.passes import PREFIX
 from tvm_ext.base.text import counted, printable, spell_bytes, spell_seconds
+from tvm_ext.report.verification import CHANGED, SAME, UNTOUCHED
 
 Data = dict[str, Any]
-_LAYERS_NAMED = 2
+_LETTERS_FOR_LAYERS = 50
 _COUNTS = ("operators", "constants", "transforms")
 
 
@@ -63,7 +64,7 @@ def pass_table(data: Data, *, brief: bool = False) -> Table:
     """`brief` leaves out, from a long list, the passes that changed no count."""
     passes, verified = data["passes"], data["verification"] is not None
     if brief and len(passes) > 25:
-        passes = [p for p in passes if p["before"] != p["after"] or p["values"] == "changed"]
+        passes = [p for p in passes if p["before"] != p["after"] or p["values"] == CHANGED]
     rows = [
         (
             "  " * entry["depth"] + entry["name"].removeprefix(PREFIX),
@@ -91,9 +92,10 @@ def verdict(data: Data) -> str:
         return ""
     if change := data["verification"]["first_change"]:
         return f"The first pass that changes values is {change['pass']}: {change['detail']}."
-    same = sum(entry["values"] == "same" for entry in data["passes"])
-    return f"Values stayed the same in {same} of {len(data['passes'])} passes" + (
-        "." if same == len(data["passes"]) else "; the others could not be checked."
+    verdicts = [entry["values"] for entry in data["passes"]]
+    same, rewrites = verdicts.count(SAME), len(verdicts) - verdicts.count(UNTOUCHED)
+    return f"Of the passes that rewrote the module, {same} of {rewrites} kept its values" + (
+        "." if same == rewrites else "; the rest could not be checked."
     )
 
 
@@ -176,8 +178,10 @@ def kernel_table(data: Data) -> Table:
 
 def spell_layers(layers: Sequence[str]) -> str:
     names = list(dict.fromkeys(filter(None, layers)))
-    rest = len(names) - _LAYERS_NAMED
-    return ", ".join(names[:_LAYERS_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+    shown = 1
+    while shown < len(names) and len(", ".join(names[: shown + 1])) <= _LETTERS_FOR_LAYERS:
+        shown += 1
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if names[shown:] else "")
 
 
 def _change(entry: Data, count: str) -> str:

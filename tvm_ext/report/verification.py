@@ -14,7 +14,7 @@ from tvm_ext.base.values import as_module
 from tvm_ext.equivalence import evaluate
 from tvm_ext.report.snapshot import Snapshot
 
-SAME, CHANGED = "same", "changed"
+UNTOUCHED, SAME, CHANGED = "module untouched", "same", "changed"
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,11 @@ class Verifier:
         self._runs: list[_Run] = []
 
     def judge(self, name: str, before: Snapshot, after: Snapshot) -> str:
-        """The verdict: "same", "changed", or "not checked: " and why."""
+        """One of the three verdicts, or "not checked: " and why."""
         if before.same_as(after):
-            return SAME
+            return UNTOUCHED
         if self.first_change:
-            return "not checked: an earlier pass changed the values"
+            return "not checked: changed before"
         try:
             expected = self._run(before, None)
             if proves_nothing(expected.outputs):
@@ -52,7 +52,7 @@ class Verifier:
         if snapshot.is_lowered:
             raise Error("the module is lowered")
         if snapshot.has_kernels:
-            raise Error("the module holds compiled kernels, which tvm-ext compile checks")
+            raise Error("the module holds our kernels")
         with explained("TVM cannot type the module", "Check it with InferType."):
             mod = typed(as_module(snapshot.module()))
         for run in reversed(self._runs):

@@ -92,9 +92,18 @@ def _schedule(outputs: list[te.Tensor]) -> te.Schedule:
 def _holding(function: tvm.tir.PrimFunc, constants: list[tvm.nd.NDArray]) -> tvm.tir.PrimFunc:
     """The function with these values in place of its last parameters."""
     params = list(function.params)
-    kept, body = params[: len(params) - len(constants)], function.body
+    kept, body = params[: len(params) - len(constants)], _outlined(function.body)
     for param, data in zip(params[len(kept) :], constants, strict=True):
         buffer = function.buffer_map[param]
         body = tvm.tir.AllocateConst(buffer.data, buffer.dtype, buffer.shape, data, body)
     buffers = {param: function.buffer_map[param] for param in kept}
     return tvm.tir.PrimFunc(kept, body, function.ret_type, buffers, function.attrs)
+
+
+def _outlined(body: tvm.tir.Stmt) -> tvm.tir.Stmt:
+    """Each loop nest as a function of its own; LLVM takes minutes over a whole network in one."""
+
+    def outline(loop: tvm.tir.For) -> tvm.tir.Stmt:
+        return tvm.tir.AttrStmt(tvm.tir.const(0), "compute_scope", tvm.tir.StringImm("nest"), loop)
+
+    return tvm.tir.stmt_functor.ir_transform(body, outline, None, ["tir.For"])
