@@ -18,11 +18,15 @@ Evaluator = Callable[..., Any]
 DIVISIONS = ("divide", "mod", "floor_divide", "floor_mod", "trunc_divide", "trunc_mod")
 
 
+def _truth(data: Array) -> Array:
+    return _differ(data, np.zeros((), data.dtype))
+
+
 def cast(data: Array, dtype: str) -> Array | None:
     """None where a float does not fit the integer type: the machine decides that result."""
     target = np.dtype(dtype)
     if target.kind == "b":
-        return _differ(data, np.zeros((), data.dtype))
+        return _truth(data)
     if data.dtype.kind == "f" and target.kind in "iu" and data.size:
         limits = np.iinfo(target)
         if not limits.min - 1 < float(data.min()) <= float(data.max()) < limits.max + 1:
@@ -157,7 +161,7 @@ EVALUATORS: dict[str, Evaluator] = {
     "right_shift": _shift(np.right_shift),
     "clip": _clip,
     "nn.bias_add": _bias_add,
-    "where": lambda a, t, condition, x, y: np.where(cast(condition, "bool"), x, y),
+    "where": lambda a, t, condition, x, y: np.where(_truth(condition), x, y),
     "cast": lambda a, t, x: cast(x, t.dtype),
     "cast_like": lambda a, t, x, like: cast(x, t.dtype),
     "sum": _reduction("iuf", lambda x, axes: x.sum(axes, x.dtype)),

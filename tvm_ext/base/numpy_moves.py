@@ -130,7 +130,7 @@ def _gather(attrs: Attrs, _: TensorType, data: Array, indices: Array) -> Array |
     axis = attrs["axis"] % data.ndim
     if not _within(indices, data.shape[axis]):
         return None
-    grid = list(np.indices(indices.shape, sparse=True))
+    grid: list[Array] = list(np.indices(indices.shape, sparse=True))
     grid[axis] = indices
     return data[tuple(grid)]
 

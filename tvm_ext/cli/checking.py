@@ -25,8 +25,8 @@ def check(
     """A sentence on how the outputs compare with the reference's; `Mismatch` if they differ."""
     try:
         name, expected = _reference(inputs, mod, path)
-    except Error as error:
-        return f"Not checked: no reference runs this model ({error})"
+    except Error as refusal:
+        return f"Not checked: no reference runs this model ({refusal})"
     if len(expected) != len(outputs):
         raise Mismatch(f"the library has {len(outputs)} outputs, and {name} {len(expected)}.")
     if proves_nothing(expected):
