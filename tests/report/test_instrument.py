@@ -42,17 +42,16 @@ def small():
 
 
 def test_a_build_reports_its_passes_graph_and_plan(built):
-    report, library = built
-    data = report.to_dict()
+    data, optimized = built[0].to_dict(), tvm_ext.optimize(graphs.network())
 
     passes = {entry["name"].removeprefix("tvm_ext.transform."): entry for entry in data["passes"]}
     assert all(entry["name"].startswith("tvm_ext.") for entry in data["passes"])
     assert passes["Optimize"]["before"] == {"operators": 7, "constants": 3, "transforms": 0}
     assert passes["PackLayouts"]["depth"] == 1
     assert 0 < passes["PackLayouts"]["seconds"] < passes["Optimize"]["seconds"]
-    assert len(data["transforms"]) == len(calls(library.ir_mod, "layout_transform")) > 0
+    assert len(data["transforms"]) == len(calls(optimized, "layout_transform")) > 0
     assert all(entry["reason"] for entry in data["transforms"])
-    assert len(data["graph"]) == 1 + len(calls(library.ir_mod))
+    assert len(data["graph"]) == 1 + len(calls(optimized))
     assert data["memory"]["arena_bytes"] >= data["memory"]["lower_bound_bytes"] > 0
     assert any(graphs.HOSTILE in kernel["layers"] for kernel in data["kernels"])
 
@@ -90,7 +89,7 @@ def test_it_verifies_a_whole_stock_build():
     assert {p["values"] for p in data["passes"] if p["name"] == "FoldConstant"} == {"same"}
     assert data["verification"] == {"first_change": None}
     assert not any(entry["name"].startswith("tir.") for entry in data["passes"])
-    assert [entry["op"] for entry in data["graph"]] == ["input", "exp", "add"]
+    assert [entry["op"] for entry in data["graph"]] == ["input", "reshape", "exp", "add"]
     np.testing.assert_allclose(run(library, {"x": np.zeros(4, "float32")})[0], 4)
 
 

@@ -101,9 +101,16 @@ def _holding(function: tvm.tir.PrimFunc, constants: list[tvm.nd.NDArray]) -> tvm
 
 
 def _outlined(body: tvm.tir.Stmt) -> tvm.tir.Stmt:
-    """Each loop nest as a function of its own; LLVM takes minutes over a whole network in one."""
+    """Each loop nest as a function of its own; LLVM takes minutes over a whole network in one.
+
+    The last one stays: TVM gives a `ret` that follows such a call the callee's debug location.
+    """
+    loops: list[tvm.tir.Stmt] = []
+    tvm.tir.stmt_functor.ir_transform(body, None, loops.append, ["tir.For"])
 
     def outline(loop: tvm.tir.For) -> tvm.tir.Stmt:
+        if loop.same_as(loops[-1]):
+            return loop
         return tvm.tir.AttrStmt(tvm.tir.const(0), "compute_scope", tvm.tir.StringImm("nest"), loop)
 
     return tvm.tir.stmt_functor.ir_transform(body, outline, None, ["tir.For"])
