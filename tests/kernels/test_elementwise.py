@@ -143,3 +143,50 @@ def test_vector_maths_is_within_its_bound(target):
         with np.errstate(over="ignore"):
             expected = exact(x.astype("float64")).astype("float32")
         np.testing.assert_allclose(actual, expected, rtol=5e-7, atol=1e-38)
+
+
+def random_integer_chain(make, x, values):
+    """Casts, clamps and arithmetic that often wrap, with NumPy's values beside them."""
+    for _ in range(10):
+        dtype = str(values.dtype)
+        limits = np.iinfo(dtype if dtype != "int64" else "int32")
+        shape = make.choose((), values.shape)
+        other = make.rng.integers(max(limits.min, -(9 ** make.choose(2, 10))), 127, shape, dtype)
+        kind = make.choose("cast", "cast", "clip", "add", "subtract", "multiply", "right_shift")
+        if kind == "cast":
+            dtype = make.choose("int8", "uint8", "int16", "int32", "int64", "int64")
+            x, values = relay.cast(x, dtype), values.astype(dtype)
+        elif kind == "clip":
+            low, high = max(make.choose(-200, -128, 3), limits.min), make.choose(100, 127)
+            x, values = relay.clip(x, low, high), values.clip(low, high)
+        else:
+            other = abs(other % (8 * values.itemsize)) if kind == "right_shift" else other
+            result = getattr(np, kind)(values, other)
+            exact = getattr(np, kind)(values.astype(object), other.astype(object))
+            if values.itemsize < 4 or np.array_equal(result, exact):  # else TVM leaves it undefined
+                x, values = getattr(relay, kind)(x, constant(other)), result
+    dtype = make.choose("int32", "int32", "float32", "int8")
+    return relay.cast(x, dtype), values.astype(dtype)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_integer_chains_wrap_as_numpys_do(target):
+    make = Maker(3)
+    x = make.input(46, dtype="int32")
+    values = (make.rng.integers(-(2**31), 2**31, 46) >> np.arange(46) % 31).astype("int32")
+    wide = relay.cast(x, "int64"), values.astype("int64")
+    chains = [random_integer_chain(make, *make.choose((x, values), wide)) for _ in range(120)]
+    for shift in (0, 31, 40):
+        product = wide[0] * constant(values[::-1], "int64") + constant(-(2**40), "int64")
+        exact = (wide[1] * values[::-1] - 2**40) >> shift
+        shifted = relay.right_shift(product, constant(shift, "int64"))
+        chains.append((relay.cast(shifted, "int32"), exact.astype("int32")))
+
+    # Apart, since operators that two outputs share would be stored between kernels.
+    inputs = [make.input(46, dtype="int32") for _ in chains]
+    outputs = [relay.bind(y, {x: own}) for (y, _), own in zip(chains, inputs, strict=True)]
+    library = tvm_ext.build(module(relay.Tuple(outputs)), target)
+
+    actual = run(library, {own.name_hint: values for own in inputs})
+    for got, (_, expected) in zip(actual, chains, strict=True):
+        np.testing.assert_array_equal(got, expected)

@@ -36,7 +36,7 @@ def lower(
 ) -> tvm.tir.PrimFunc:
     """The kernel as a function of its operands, its packed weights and its result."""
     types = [*operands, *(TensorType(array.shape, str(array.dtype)) for array in packed), result]
-    code = Code(types)
+    code = Code(types, is_x86=kernel.cpu.family == "x86_64")
     arrays = code.parameters
     kernel.emit(
         Arguments(code, arrays[: len(operands)], arrays[len(operands) : -1], arrays[-1]), schedule

@@ -135,7 +135,8 @@ class _Frame:
 
 
 class Code:
-    def __init__(self, parameters: Sequence[TensorType]) -> None:
+    def __init__(self, parameters: Sequence[TensorType], *, is_x86: bool = False) -> None:
+        self.is_x86 = is_x86
         self._buffers = [
             tir.decl_buffer(t.shape, t.dtype, f"p{i}", data=_pointer(f"p{i}", t.dtype))
             for i, t in enumerate(parameters)

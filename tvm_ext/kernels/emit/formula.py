@@ -3,12 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 from tvm import tir
 
-from tvm_ext.kernels.emit import maths
+from tvm_ext.kernels.emit import integers, maths
 from tvm_ext.kernels.emit.code import (
     Array,
     Code,
@@ -19,25 +17,8 @@ from tvm_ext.kernels.emit.code import (
     literal,
     splat,
 )
+from tvm_ext.kernels.emit.steps import ANCHOR, LITERAL, LOAD, REDUCE, Step
 from tvm_ext.kernels.emit.view import Place, View
-
-# Steps without arguments. A "reduce" step has one, and names its combining operation.
-LOAD = "load"  # detail: (number of the operand, View)
-LITERAL = "literal"  # detail: the number's bytes, so that 0.0 and -0.0 differ
-ANCHOR = "anchor"  # what the kernel around the formula has computed
-REDUCE = "reduce"
-
-
-@dataclass(frozen=True)
-class Step:
-    op: str
-    dtype: str
-    arguments: tuple[int, ...] = ()  # earlier steps
-    detail: Any = None
-
-    @property
-    def number(self) -> Any:
-        return np.frombuffer(self.detail, self.dtype)[0].item()
 
 
 def _zero(x: Value) -> Value:
@@ -111,24 +92,9 @@ class Formula:
         """The operand and its view, if the formula only reads."""
         return self.steps[0].detail if [step.op for step in self.steps] == [LOAD] else None
 
-    def bounds(self) -> tuple[int, int]:
+    def bounds(self) -> integers.Bounds:
         """The least and greatest value that an integer formula can have."""
-        known: list[tuple[int, int]] = []
-        for step in self.steps:
-            limits = np.iinfo(step.dtype if "int" in step.dtype else "int64")
-            low, high = int(limits.min), int(limits.max)
-            sides = [known[argument] for argument in step.arguments]
-            exact = (low, high)
-            if step.op == LITERAL and "int" in step.dtype:
-                exact = (step.number, step.number)
-            elif step.op == "cast":
-                exact = sides[0]
-            elif step.op == "add":
-                exact = (sides[0][0] + sides[1][0], sides[0][1] + sides[1][1])
-            elif step.op == "subtract":
-                exact = (sides[0][0] - sides[1][1], sides[0][1] - sides[1][0])
-            known.append(exact if low <= exact[0] and exact[1] <= high else (low, high))
-        return known[-1]
+        return integers.analyse(self.steps)[0][-1]
 
     def evaluate(
         self,
@@ -139,13 +105,18 @@ class Formula:
         *,
         reduced: Mapping[int, Value] | None = None,
         result: int = -1,
+        dtype: str | None = None,
     ) -> Value:
-        """The value of step `result` at a place. `reduced` has the values of the reduce steps."""
+        """The value of step `result` at a place, as `dtype` if that is given.
+
+        `reduced` has the values of the reduce steps.
+        """
         result %= len(self.steps)
         uses = Counter([result])
         for number in range(result, -1, -1):
             if uses[number] and self.steps[number].op != REDUCE:
                 uses.update(self.steps[number].arguments)
+        _, promoted = integers.analyse(self.steps)
         values: dict[int, Value] = {}
         for number, step in enumerate(self.steps):
             if not uses[number]:
@@ -159,17 +130,27 @@ class Formula:
             elif step.op == REDUCE:
                 value = splat((reduced or {})[number], place.lanes)
             else:
-                value = _apply(code, step, [values[argument] for argument in step.arguments])
+                value = self._apply(code, step, values, number in promoted)
             shared = uses[number] > 1 and step.op != LITERAL and step.dtype != "bool"
             values[number] = code.hold(value) if shared else value
-        return values[result]
+        return convert(values[result], dtype or self.steps[result].dtype)
 
-
-def _apply(code: Code, step: Step, arguments: list[Value]) -> Value:
-    if step.op == "cast":
-        return convert(arguments[0], step.dtype)
-    if step.op in TRANSCENDENTAL:
-        return TRANSCENDENTAL[step.op](code, *arguments)
-    if step.op == "abs":  # on integers TVM repeats the argument
-        arguments = [code.hold(arguments[0])]
-    return SIMPLE[step.op](*arguments)
+    def _apply(self, code: Code, step: Step, values: Mapping[int, Value], promoted: bool) -> Value:
+        if step.op == "cast":
+            (source,) = step.arguments
+            if step.dtype == "int32" and code.is_x86:
+                halves = integers.narrowed_in_halves(self.steps, values, source)
+                if halves is not None:
+                    return halves
+            return convert(values[source], "int32" if promoted else step.dtype)
+        arguments = [
+            convert(values[a], "int32" if promoted else self.steps[a].dtype)
+            if "int" in self.steps[a].dtype
+            else values[a]
+            for a in step.arguments
+        ]
+        if step.op in TRANSCENDENTAL:
+            return TRANSCENDENTAL[step.op](code, *arguments)
+        if step.op == "abs":  # on integers TVM repeats the argument
+            arguments = [code.hold(arguments[0])]
+        return SIMPLE[step.op](*arguments)

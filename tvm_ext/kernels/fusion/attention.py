@@ -2,7 +2,8 @@
 
 from tvm_ext.base.graph import Node
 from tvm_ext.kernels.cpu import Cpu
-from tvm_ext.kernels.emit.formula import LITERAL, LOAD, Formula, Step
+from tvm_ext.kernels.emit.formula import Formula
+from tvm_ext.kernels.emit.steps import LITERAL, LOAD, Step
 from tvm_ext.kernels.fusion.anchors import factor_moves
 from tvm_ext.kernels.fusion.formulas import Declined, Operands
 from tvm_ext.kernels.fusion.groups import Fused, Group, Groups

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tvm_ext.base.graph import Kind, Node
-from tvm_ext.kernels.emit.formula import ANCHOR, LITERAL, LOAD, Formula, Step
+from tvm_ext.kernels.emit.formula import Formula
+from tvm_ext.kernels.emit.steps import ANCHOR, LITERAL, LOAD, Step
 from tvm_ext.kernels.emit.view import Broadcasting, View, moved
 from tvm_ext.kernels.fusion import operators
 from tvm_ext.kernels.fusion.moves import Moves, read_moves

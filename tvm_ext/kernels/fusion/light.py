@@ -4,7 +4,7 @@ import math
 
 from tvm_ext.base.graph import Node
 from tvm_ext.kernels.cpu import Cpu
-from tvm_ext.kernels.emit.formula import REDUCE
+from tvm_ext.kernels.emit.steps import REDUCE
 from tvm_ext.kernels.emit.view import moved
 from tvm_ext.kernels.fusion.formulas import Declined, Operands
 from tvm_ext.kernels.fusion.groups import Fused, Groups, is_light

@@ -9,7 +9,8 @@ from typing import Protocol
 import numpy as np
 
 from tvm_ext.base.graph import Kind, Node, TensorType
-from tvm_ext.kernels.emit.formula import REDUCE, SIMPLE
+from tvm_ext.kernels.emit.formula import SIMPLE
+from tvm_ext.kernels.emit.steps import REDUCE
 from tvm_ext.kernels.emit.view import Broadcasting, Shape
 
 DTYPES = {"float32", "int8", "uint8", "int16", "int32", "int64"}

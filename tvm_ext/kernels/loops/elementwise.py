@@ -18,7 +18,8 @@ from tvm_ext.kernels.emit.code import (
     resized,
     vector_type,
 )
-from tvm_ext.kernels.emit.formula import REDUCE, SIMPLE, Formula
+from tvm_ext.kernels.emit.formula import SIMPLE, Formula
+from tvm_ext.kernels.emit.steps import REDUCE
 from tvm_ext.kernels.emit.view import Place, Shape, View, common_shape
 from tvm_ext.kernels.loops.kernel import ENOUGH_TASKS, Arguments, Kernel, Schedule
 

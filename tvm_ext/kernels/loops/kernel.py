@@ -45,8 +45,15 @@ class Arguments:
     packed: Sequence[Array]
     result: Array
 
-    def value(self, formula: Formula, place: Place, anchor: Value | None = None) -> Value:
-        return formula.evaluate(self.code, self.operands, place, anchor)
+    def value(
+        self,
+        formula: Formula,
+        place: Place,
+        anchor: Value | None = None,
+        *,
+        dtype: str | None = None,
+    ) -> Value:
+        return formula.evaluate(self.code, self.operands, place, anchor, dtype=dtype)
 
     def finish(self, formula: Formula, place: Place, anchor: Value | None = None) -> None:
         self.code.store(self.result, place.flat, self.value(formula, place, anchor))

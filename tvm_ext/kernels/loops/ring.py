@@ -6,7 +6,7 @@ import numpy as np
 from tvm import tir
 
 from tvm_ext.kernels.cpu import LINE_BYTES
-from tvm_ext.kernels.emit.code import Index, Value, as_expr, ceil_div, convert, greatest, least
+from tvm_ext.kernels.emit.code import Index, Value, as_expr, ceil_div, greatest, least
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.view import Place
 from tvm_ext.kernels.loops.contraction import Contraction, Source
@@ -86,7 +86,7 @@ class Ring:
             code, self.source, self.window, arguments.packed, start, tile, cost
         ):
             place = Place(c.output_shape(self.batch), (image, vector, row, x, 0), c.lanes)
-            value = convert(arguments.value(self.epilogue, place, total), "float32")
+            value = arguments.value(self.epilogue, place, total, dtype="float32")
             code.store(self.rows.array, self._locate(vector - base, row, x), value)
 
     def _prefetch(self, following: Index, vectors: int, row: Index) -> None:

@@ -144,9 +144,11 @@ class Sliding(Kernel):
                     for x, total in self._row(arguments, read, chunk, y, schedule.width):
                         place = Place(shape, (image, chunk, y, x, 0), lanes)
                         if line and self.after:
-                            value = arguments.value(self.epilogue, place, total)
-                            encoded = self.after.contraction.product.encode(value)
-                            code.store(line.array, line.locate(0, chunk, 0, x, 0), encoded)
+                            product, at = self.after.contraction.product, (0, chunk, 0, x, 0)
+                            value = arguments.value(
+                                self.epilogue, place, total, dtype=product.total
+                            )
+                            code.store(line.array, line.locate(*at), product.encode(value))
                         else:
                             arguments.finish(self.epilogue, place, total)
                 if line and self.after:
@@ -154,7 +156,7 @@ class Sliding(Kernel):
 
     def _read(self, arguments: Arguments, image: Index, chunk: Index, y: Index, x: Index) -> Value:
         place = Place(self._shape(result=False), (image, chunk, y, x, 0), self.cpu.lanes)
-        return convert(arguments.value(self.data, place), "float32")
+        return arguments.value(self.data, place, dtype="float32")
 
     def _row(
         self, arguments: Arguments, read: Reader, chunk: Index, y: Index, width: int
