@@ -132,6 +132,7 @@ class _Frame:
 
     arrays: list[tuple[Array, str, int]] = field(default_factory=list)
     pools: dict[str, tuple[Array, int]] = field(default_factory=dict)
+    zero: Array | None = None  # volatile
 
 
 class Code:
@@ -202,6 +203,12 @@ class Code:
         self.store(pool, used, value)
         return pool.load(used)
 
+    def opaque(self, index: Index) -> Index:
+        """The same index, but LLVM cannot tell, so it merges no loads that depend on it."""
+        if self._frame.zero is None:
+            self._frame.zero = _flat(_pointer("zero", INDEX), INDEX, 1)
+        return self.hold(index + self._frame.zero.load(0))
+
     def loop(self, stop: Index, start: Index = 0, *, unroll: bool = False) -> Iterator[Index]:
         yield from self._for(start, stop, tir.ForKind.UNROLLED if unroll else tir.ForKind.SERIAL)
 
@@ -266,6 +273,12 @@ class Code:
     @staticmethod
     def _close(frame: _Frame, body: tir.Stmt) -> tir.Stmt:
         pools = [(pool, pool.dtype, used) for pool, used in frame.pools.values()]
+        if frame.zero:
+            pools.append((frame.zero, INDEX, 1))
+            start = tir.BufferStore(frame.zero.buffer, as_expr(0), [as_expr(0)])
+            body = tir.AttrStmt(
+                frame.zero.buffer.data, "volatile_scope", 1, tir.SeqStmt([start, body])
+            )
         for array, dtype, count in frame.arrays + pools:
             body = tir.DeclBuffer(array.buffer, body)
             on_stack = {"disable_lower_builtin": True}

@@ -42,14 +42,14 @@ class Attention(Kernel):
 
     def schedules(self) -> list[Schedule]:
         cpu, lanes = self.cpu, self.cpu.lanes
-        scores = tiles(cpu, FLOAT, self.keys, self.queries // lanes, overlap=True)
+        scores = tiles(cpu, FLOAT, self.keys, self.queries // lanes, self.depth, overlap=True)
         return [
             Schedule(
                 first.pixels, first.vectors, pixels_after=last.pixels, vectors_after=last.vectors
             )
             for first in scores[:8]
             if 4 * (self.keys + self.depth + 1) * first.vectors * lanes <= cpu.stack_bytes
-            for last in tiles(cpu, FLOAT, lanes, self.units // lanes, overlap=True)[:3]
+            for last in tiles(cpu, FLOAT, lanes, self.units // lanes, self.keys, overlap=True)[:3]
         ]
 
     def emit(self, arguments: Arguments, schedule: Schedule) -> None:

@@ -265,7 +265,10 @@ class Contraction:
                 for live, run in itertools.groupby(range(len(taps)), taps.__getitem__):
                     alike = list(run)
                     for j in code.loop(alike[-1] + 1, alike[0]) if live else ():
-                        at = (image, chunk, window.rows.source(y, i), window.columns.source(x, j))
+                        column = window.columns.source(x, j)
+                        if len(taps) > 1:  # inputs kept for the next tap would spill the tile
+                            column = code.opaque(column)
+                        at = (image, chunk, window.rows.source(y, i), column)
                         offset = self.panel_start(first) + (i * len(taps) + j) * tap_size
                         self.add_channels(
                             sums, source, at, packed[0], offset, pixels=live, lookahead=lookahead

@@ -40,7 +40,7 @@ class Convolution(Kernel):
         rows, columns = c.window.rows, c.window.columns
         staged = not c.reads_in_place(self.data, self.batch)
         found = []
-        for tile in tiles(cpu, c.product, columns.outputs, c.vectors, overlap=False):
+        for tile in tiles(cpu, c.product, columns.outputs, c.vectors, c.steps, overlap=False):
             if c.groups > 1 and c.vectors // c.groups % tile.vectors:
                 continue
             for band in band_sizes(rows.outputs):
@@ -48,9 +48,9 @@ class Convolution(Kernel):
                 if staged and band_bytes > cpu.stack_bytes:
                     continue
                 bands, panels = ceil_div(rows.outputs, band), ceil_div(c.vectors, tile.vectors)
-                cycles = tile.cycles * c.steps * rows.outputs
+                cycles = tile.cycles * rows.outputs
                 cycles += memory_cycles(cpu, band_bytes, bands, c.weight_bytes, panels, cycles)
-                cycles *= imbalance(self.batch * bands * panels)
+                cycles *= imbalance(self.batch * bands * panels) if self.is_parallel else 1
                 found.append((cycles, Schedule(tile.pixels, tile.vectors, band)))
         return found
 

@@ -45,7 +45,7 @@ class Matmul(Kernel):
         row_stride = 0 if staged else self.data.loads[0][1].stride(c.input_shape(self.batch), 3)
         rows_collide = bool(row_stride) and 4 * (row_stride or 0) % _L1_SET_BYTES == 0
         found = []
-        for tile in tiles(cpu, c.product, self.rows, c.vectors, overlap=True):
+        for tile in tiles(cpu, c.product, self.rows, c.vectors, c.steps, overlap=True):
             count, panels = ceil_div(self.rows, tile.pixels), ceil_div(c.vectors, tile.vectors)
             panel_bytes = c.weight_bytes * tile.vectors // c.vectors
             for band in band_sizes(count):
@@ -53,11 +53,11 @@ class Matmul(Kernel):
                 band_bytes, bands = rows * c.pixel_bytes, ceil_div(count, band)
                 if staged * band_bytes + bool(self.right) * panel_bytes > cpu.stack_bytes:
                     continue
-                cycles = tile.cycles * c.steps * bands * band / count
+                cycles = tile.cycles * bands * band / count
                 cycles *= 1.5 if rows_collide and tile.pixels >= _L1_WAYS else 1
                 cycles += memory_cycles(cpu, band_bytes, bands, c.weight_bytes, panels, cycles)
                 cycles += bands * c.weight_bytes / 4 if self.right else 0
-                cycles *= imbalance(self.batch * bands * panels)
+                cycles *= imbalance(self.batch * bands * panels) if self.is_parallel else 1
                 found.append((cycles, Schedule(tile.pixels, tile.vectors, rows)))
         return [schedule for _, schedule in sorted(found)]
 

@@ -28,7 +28,7 @@ from tvm_ext.kernels.emit.view import Place, Shape
 from tvm_ext.kernels.loops.contraction import Source
 from tvm_ext.kernels.loops.kernel import Arguments, Kernel, Schedule
 from tvm_ext.kernels.loops.ring import Neighbour, Ring
-from tvm_ext.kernels.loops.tile import MOST_PIXELS, Sums, Tile, tiles
+from tvm_ext.kernels.loops.tile import MOST_PIXELS, Sums, Tile, even_sizes, tiles
 from tvm_ext.kernels.loops.window import Axis, Window
 
 Reader = Callable[[Index, Index], Value]  # the input vector at (row, column)
@@ -68,8 +68,8 @@ class Sliding(Kernel):
         if neighbour is None:
             return [Tile(0, 0, 0)]
         c = neighbour.contraction
-        found = tiles(self.cpu, c.product, c.window.columns.outputs, c.vectors, overlap=False)
-        return [Tile(t.cycles * c.steps, t.pixels, t.vectors) for t in found]
+        pixels = c.window.columns.outputs
+        return tiles(self.cpu, c.product, pixels, c.vectors, c.steps, overlap=False)
 
     def _scratch_bytes(self, vectors: int) -> int:
         total = 0
@@ -83,10 +83,7 @@ class Sliding(Kernel):
     def schedules(self) -> list[Schedule]:
         columns = self.window.columns
         room = min(self.cpu.registers - min(columns.taps, 7) - 2, MOST_PIXELS)
-        widths = sorted(
-            {ceil_div(columns.outputs, ceil_div(columns.outputs, n)) for n in range(1, room + 1)}
-        )
-        widths.sort(key=lambda width: (ceil_div(columns.outputs, width), columns.outputs % width))
+        widths = sorted(even_sizes(columns.outputs, room), key=partial(_row_cost, columns))
         before = [
             t
             for t in self._tiles(self.before)
@@ -232,3 +229,11 @@ def _counted(axis: Axis, counted: range, output: Index) -> Index:
         return axis.taps
     start = axis.source(output)
     return least(start + axis.taps, counted.stop) - greatest(start, counted.start)
+
+
+def _row_cost(columns: Axis, width: int) -> float:
+    """Narrow tiles wait for their sums; a short last one is a second copy of the code."""
+    count = ceil_div(columns.outputs, width)
+    return (count * 1.5 + max(columns.outputs, 6 * count)) * (
+        1.08 if columns.outputs % width else 1
+    )

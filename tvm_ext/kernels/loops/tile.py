@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tvm_ext.kernels.cpu import Cpu
 from tvm_ext.kernels.emit.code import Code, Index, Value, ceil_div, literal, vector_type
 from tvm_ext.kernels.loops.product import Product
+from tvm_ext.kernels.loops.traffic import L1_BYTES, L2_BYTES
 
 # An epilogue of more instructions runs in a loop of its own, which keeps the code small.
 UNROLLED_EPILOGUE_COST = 5
@@ -63,35 +64,44 @@ class Sums:
 
 @dataclass(frozen=True, order=True)
 class Tile:
-    cycles: float  # for one step of the reduction over all pixels and vectors
+    cycles: float  # for all pixels and vectors
     pixels: int
     vectors: int
 
 
-def _step_cycles(pixels: int, vectors: int) -> float:
-    """Two multiply-adds and two loads a cycle, four cycles of latency; loads are never free."""
-    loads = pixels + vectors
-    return max(pixels * vectors / 2, loads / 2, 4) + 0.06 * pixels + 0.25 * vectors + 0.3
+def _step_cycles(pixels: int, vectors: int, streamed_bytes: int) -> float:
+    """Two multiply-adds and nearly two loads a cycle, and four cycles of latency."""
+    limits = pixels * vectors / 2, (pixels + vectors) / 1.7, 4.1, streamed_bytes / L2_BYTES
+    return max(limits) + 0.03 * pixels + 0.16 * vectors + 0.1
 
 
-def tiles(cpu: Cpu, product: Product, pixels: int, vectors: int, *, overlap: bool) -> list[Tile]:
-    """The tiles that fit the registers, fastest first.
+def tiles(
+    cpu: Cpu, product: Product, pixels: int, vectors: int, steps: int, *, overlap: bool
+) -> list[Tile]:
+    """The tiles that fit the registers, fastest first, for a reduction of this many steps.
 
     With `overlap` the last tile steps back and repeats some pixels; otherwise it is short.
     """
     found = []
+    # LLVM loads the inputs of a taller tile early, and spills.
+    tallest = min(cpu.registers * 5 // 8, MOST_PIXELS)
     for wide in range(1, min(vectors, 8) + 1):
-        room = (cpu.registers - wide - product.spare_registers(cpu)) // wide
-        heights = {
-            ceil_div(pixels, ceil_div(pixels, n)) for n in range(1, min(room, MOST_PIXELS) + 1)
-        }
-        for high in heights:
+        room = min((cpu.registers - wide - product.spare_registers(cpu)) // wide, tallest)
+        streamed = 4 * cpu.lanes if 4 * cpu.lanes * wide * steps > L1_BYTES else 0
+        for high in even_sizes(pixels, room):
             rows = [(high, ceil_div(pixels, high))] if overlap else _cut(pixels, high)
             columns = _cut(vectors, wide)
-            cycles = sum(m * n * _step_cycles(h, w) for h, m in rows for w, n in columns)
+            cycles = sum(
+                m * n * _step_cycles(h, w, w * streamed) for h, m in rows for w, n in columns
+            )
             variants = len(rows) * len(columns)  # each costs compile time and instruction cache
-            found.append(Tile(cycles * (1 + 0.01 * variants), high, wide))
+            found.append(Tile(steps * cycles * (1 + 0.01 * variants), high, wide))
     return sorted(found)
+
+
+def even_sizes(total: int, most: int) -> list[int]:
+    """The sizes up to `most` that cut `total` into about equal pieces."""
+    return sorted({ceil_div(total, ceil_div(total, size)) for size in range(1, most + 1)})
 
 
 def _cut(total: int, size: int) -> list[tuple[int, int]]:

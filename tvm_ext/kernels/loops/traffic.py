@@ -1,11 +1,12 @@
 """What moving data between caches costs a kernel that sweeps panels of weights over bands."""
 
-from tvm_ext.kernels.cpu import Cpu
+from tvm_ext.kernels.cpu import KIB, Cpu
 from tvm_ext.kernels.emit.code import ceil_div
 
+L1_BYTES = 24 * KIB  # of the cache, what a panel of weights can keep
 # What one core gets in a cycle.
 MEMORY_BYTES = 4.0  # from beyond its L2
-L2_BYTES = 40.0
+L2_BYTES = 24.0
 _SWEEP_CYCLES = 150  # to start one panel on one band: cold lines and mispredicted branches
 
 
@@ -28,4 +29,6 @@ def memory_cycles(
     far = (weight_bytes * weight_reads + band_bytes * bands * band_reads) / MEMORY_BYTES
     near = bands * (weight_bytes + panels * band_bytes) / L2_BYTES
     # Prefetching hides most of the traffic, until it outlasts the arithmetic.
-    return 0.3 * far + max(0.7 * far - busy_cycles, 0) + 0.2 * near + _SWEEP_CYCLES * bands * panels
+    return (
+        0.3 * far + max(0.7 * far - busy_cycles, 0) + 0.12 * near + _SWEEP_CYCLES * bands * panels
+    )

@@ -58,14 +58,14 @@ def options(cpu: Cpu, c: Contraction) -> list[tuple[float, Schedule]]:
     for m in POINTS if applies(c) else ():
         points, count = (m + 2) ** 2, math.prod(_grid(c, m))
         weight_bytes = c.weight_bytes * points // 9
-        for tile in tiles(cpu, FLOAT, count, c.vectors, overlap=True):
+        for tile in tiles(cpu, FLOAT, count, c.vectors, c.channels, overlap=True):
             sweeps, panels = ceil_div(count, tile.pixels), ceil_div(c.vectors, tile.vectors)
             for band in band_sizes(sweeps):
                 size, bands = min(band * tile.pixels, count), ceil_div(sweeps, band)
                 band_bytes = points * size * (c.pixel_bytes + 4 * tile.vectors * c.lanes)
                 if band_bytes > cpu.stack_bytes:
                     continue
-                cycles = tile.cycles * points * (c.channels + 6) * bands * band / sweeps
+                cycles = tile.cycles * points * (1 + 6 / c.channels) * bands * band / sweeps
                 cycles += memory_cycles(cpu, band_bytes, bands, weight_bytes, panels, cycles)
                 cycles += bands * size * points * (2 + m / 2) * (c.chunks + c.vectors)
                 cycles *= imbalance(bands * panels)
