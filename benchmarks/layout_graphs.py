@@ -4,11 +4,7 @@ python -m benchmarks.layout_graphs --seeds 500
 """
 
 import argparse
-import gc
 import random
-import time
-import timeit
-from collections.abc import Callable
 from string import ascii_uppercase
 
 import numpy as np
@@ -16,6 +12,7 @@ import tvm
 from tvm import relay
 
 from benchmarks.layout_interpreter import interpret
+from benchmarks.pass_time import cpu_seconds
 from tvm_ext.base.graph import Graph, constant
 from tvm_ext.base.passes import typed
 from tvm_ext.base.values import random_inputs
@@ -157,10 +154,6 @@ def residual_network(operators: int, *, transposes: bool) -> tvm.IRModule:
     return typed(tvm.IRModule.from_expr(relay.Function([x], y)))
 
 
-def seconds(run: Callable[[tvm.IRModule], tvm.IRModule], mod: tvm.IRModule) -> float:
-    return min(timeit.repeat(lambda: run(mod), "gc.enable()", time.process_time, 3, 1, {"gc": gc}))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=200)
@@ -181,7 +174,7 @@ def main() -> None:
     for name, run in passes.items():
         for size in options.sizes:
             mod = residual_network(size, transposes=name == "SinkLayoutTransforms")
-            print(f"{name}, {size} operators: {seconds(run, mod):.2f} s of CPU", flush=True)
+            print(f"{name}, {size} operators: {cpu_seconds(run, mod):.2f} s of CPU", flush=True)
 
 
 if __name__ == "__main__":

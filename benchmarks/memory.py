@@ -1,6 +1,6 @@
 """The memory plan of each model: its size against the lower bound, its heap use, and its cost.
 
-python -m benchmarks.memory [--stock] [--models NAME...]
+python -m benchmarks.memory [--models NAME...]
 """
 
 import argparse
@@ -12,13 +12,11 @@ from typing import Any
 from unittest import mock
 
 import tvm
-from tvm import relay
 
 import tvm_ext
 from benchmarks.memory_heap import heap_bytes
 from benchmarks.models import MODELS, Model, obtain
-from tvm_ext.base import findings, stock
-from tvm_ext.base.target import resolve_target
+from tvm_ext.base import findings
 from tvm_ext.memory import library as memory_stage
 
 COLUMNS = ("Model", "Arena", "Over the bound", "Copies", "Planning", "Of the build", "Heap")
@@ -51,28 +49,22 @@ def exported_heap_bytes(library: Any) -> int:
         return heap_bytes(path)
 
 
-def row(model: Model, *, with_stock: bool) -> Iterator[str]:
+def row(model: Model) -> Iterator[str]:
     mod, params = tvm_ext.load(model.path, shapes=model.shapes or None)
     library, memory, planning, building = build_timed(mod, params)
     arena, heap = memory["arena_bytes"], exported_heap_bytes(library)
     yield from (model.name, f"{arena:,}", f"{arena / memory['lower_bound_bytes'] - 1:.1%}")
     yield from (str(len(memory["copies"])), f"{planning * 1e3:.0f} ms")
     yield from (f"{planning / building:.1%}", f"{heap:,}")
-    if with_stock:
-        with stock.quiet_and_offline(), tvm.transform.PassContext(3, config=stock.SAFE_CONFIG):
-            stock_heap = exported_heap_bytes(relay.build(mod, resolve_target(None), params=params))
-        yield from (f"{stock_heap:,}", f"{heap / stock_heap:.2f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), metavar="NAME")
-    parser.add_argument("--stock", action="store_true", help="also build with relay.build (slow)")
     options = parser.parse_args()
-    columns = [*COLUMNS, *(["Stock's heap", "Ratio"] if options.stock else [])]
-    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
     for model in obtain([MODELS[name] for name in options.models]):
-        print("|", " | ".join(row(model, with_stock=options.stock)), "|", flush=True)
+        print("|", " | ".join(row(model)), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ python -m benchmarks.partition [--graphs 1000]
 import argparse
 import collections
 import multiprocessing
-import time
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
@@ -15,6 +14,7 @@ import numpy as np
 import tvm
 from tvm import relay
 
+from benchmarks.pass_time import cpu_seconds
 from tests.partition import graphs
 from tvm_ext.partition import AnnotateAndMerge, Partition
 
@@ -66,9 +66,7 @@ def time_by_size() -> None:
     for name, run in passes.items():
         seconds = []
         for mod in modules:
-            start = time.process_time()
-            run(mod)
-            seconds.append(time.process_time() - start)
+            seconds.append(cpu_seconds(run, mod))
         small, large = seconds
         print(f"{name}: {small:.2f} s for 1,000, {large:.2f} s for 10,000 ({large / small:.1f}x)")
 

@@ -226,3 +226,21 @@ def test_two_builds_agree_and_run_where_only_tvm_is_imported(tmp_path):
     np.testing.assert_allclose(
         np.frombuffer(bytes.fromhex(bits[0]), "float32"), expected[0], atol=1e-4
     )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("target", [None, "c"])
+def test_a_long_chain_that_reads_each_value_twice_builds(dtype, target):
+    """Inlined whole, it would have more than 2**40 terms."""
+    x = y = relay.var("x", shape=(33,), dtype=dtype)
+    values = expected = np.linspace(-1, 1, 33, dtype=dtype)
+    for _ in range(40):
+        y = relay.where(relay.less(y, relay.const(0, dtype)), relay.cos(y), relay.sin(y))
+        expected = np.where(expected < 0, np.cos(expected), np.sin(expected))
+
+    library = tvm_ext.build(module(y), target)
+
+    if target == "c":
+        assert "cos" in library.lib.get_source()
+    else:
+        np.testing.assert_allclose(run(library, {x.name_hint: values})[0], expected, atol=1e-5)

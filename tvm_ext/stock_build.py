@@ -8,6 +8,8 @@ from tvm.relay.backend.executor_factory import ExecutorFactoryModule
 
 from tvm_ext.base import stock
 from tvm_ext.base.errors import Error
+from tvm_ext.base.fusion_limit import with_fusion_limit
+from tvm_ext.base.passes import rewrite_functions
 from tvm_ext.memory import USMP_ALGORITHM
 
 
@@ -27,7 +29,7 @@ def build_with_stock(
         config=config,
     )
     with stock.quiet_and_offline(), inner:
-        library = relay.build(mod, target, **options)
+        library = relay.build(rewrite_functions(mod, with_fusion_limit), target, **options)
     if memory_limit_bytes is not None:
         sizes = library.function_metadata["__tvm_main__"].workspace_sizes
         if (needed := sum(int(size) for size in sizes.values())) > memory_limit_bytes:

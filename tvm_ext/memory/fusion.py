@@ -6,7 +6,9 @@ import tvm
 from tvm import relay
 
 from tvm_ext.base import kernel_call
+from tvm_ext.base.fusion_limit import with_fusion_limit
 from tvm_ext.base.graph import Graph, Kind, Node, TensorType
+from tvm_ext.base.passes import rewrite_functions, typed
 from tvm_ext.memory.planning.program import ALIGNMENT
 from tvm_ext.memory.views import is_join
 
@@ -52,6 +54,7 @@ def fuse(mod: tvm.IRModule, target: tvm.target.Target) -> Fused:
     stock = tvm.IRModule.from_expr(relay.Function([*main.params, *results], body))
     with target:
         stock = _legalize(relay.transform.InferType()(stock))
+        stock = typed(rewrite_functions(stock, with_fusion_limit))
         stock = relay.transform.InferType()(relay.transform.FuseOps(_fusion_level())(stock))
     return Fused(stock["main"], finished)
 

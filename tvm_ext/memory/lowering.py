@@ -14,6 +14,7 @@ from tvm.relay.backend import te_compiler
 
 from tvm_ext.base import findings, kernel_call
 from tvm_ext.base.errors import Error, explained
+from tvm_ext.base.fusion_limit import is_injective
 from tvm_ext.base.graph import Graph, Kind, Node, TensorType, Type, address, read_type
 from tvm_ext.memory.bodies import Body, with_shapes
 from tvm_ext.memory.fusion import callee, fuse
@@ -205,7 +206,7 @@ class _Reader:
             used = [i for i in range(len(arguments)) if address(body.pointers[i]) in mentioned]
             body = body.without([i for i in range(len(arguments)) if i not in used])
             one_result = len(body.pointers) == len(used) + 1
-            injective = one_result and all(map(_is_injective, calls))
+            injective = one_result and all(map(is_injective, calls))
             overwritable = body.elementwise_arguments() if injective else ()
             self._stock_kernels[address(cached)] = _StockKernel(body, used, overwritable)
         return self._stock_kernels[address(cached)]
@@ -242,12 +243,6 @@ class _Reader:
 def _lower_with_te(*arguments: object) -> tvm.Object:
     # TECompiler.lower would bury the cause of an error under the text of the function.
     return tvm.get_global_func("relay.backend._TECompilerLower")(*arguments)
-
-
-def _is_injective(call: Node) -> bool:
-    return (
-        call.op is not None and call.expr.op.get_attr("TOpPattern") <= relay.op.OpPattern.INJECTIVE
-    )
 
 
 def _in_order_of_need(operations: list[Operation], outputs: Sequence[int]) -> tuple[Operation, ...]:
