@@ -7,7 +7,7 @@ import numpy as np
 
 from tvm_ext.kernels.emit.code import Array, Index, ceil_div, least, resized
 from tvm_ext.kernels.emit.formula import Formula
-from tvm_ext.kernels.emit.view import Place
+from tvm_ext.kernels.emit.view import Place, View
 from tvm_ext.kernels.loops.contraction import Contraction
 from tvm_ext.kernels.loops.kernel import Arguments, Kernel, Schedule, imbalance
 from tvm_ext.kernels.loops.tile import Sums, tiles
@@ -44,6 +44,8 @@ class Matmul(Kernel):
         staged = not c.reads_in_place(self.data, self.batch)
         row_stride = 0 if staged else self.data.loads[0][1].stride(c.input_shape(self.batch), 3)
         rows_collide = bool(row_stride) and 4 * (row_stride or 0) % _L1_SET_BYTES == 0
+        elements = self.batch * self.rows * (self.units or c.vectors * c.lanes)
+        has_residual = any(view == View.whole(elements) for _, view in self.epilogue.loads)
         found = []
         for tile in tiles(cpu, c.product, self.rows, c.vectors, c.steps, overlap=True):
             count, panels = ceil_div(self.rows, tile.pixels), ceil_div(c.vectors, tile.vectors)
@@ -58,7 +60,10 @@ class Matmul(Kernel):
                 cycles += memory_cycles(cpu, band_bytes, bands, c.weight_bytes, panels, cycles)
                 cycles += bands * c.weight_bytes / 4 if self.right else 0
                 cycles *= imbalance(self.batch * bands * panels) if self.is_parallel else 1
-                found.append((cycles, Schedule(tile.pixels, tile.vectors, rows)))
+                schedule = Schedule(tile.pixels, tile.vectors, rows)
+                # Overwriting a residual spares a tensor's worth of cache and of the arena.
+                cycles *= 1.05 if has_residual and not self.overwritable(schedule) else 1
+                found.append((cycles, schedule))
         return [schedule for _, schedule in sorted(found)]
 
     def pack(self, weights: Sequence[np.ndarray], schedule: Schedule) -> list[np.ndarray]:
