@@ -115,7 +115,8 @@ def test_a_budget_too_short_for_trials_warns(tmp_path):
 def test_build_takes_the_recorded_schedule_while_it_is_legal(tmp_path):
     mod, files = convolution(), [tmp_path / name for name in "ab"]
     (task,) = tasks(mod)
-    claim_a_win(files[0], task, next(s for s in task.schedules if dict(s).get("winograd") == 2))
+    others = (schedule for schedule in task.schedules if schedule != task.untuned)
+    claim_a_win(files[0], task, next(s for s in others if dict(s).get("winograd") == 2))
     claim_a_win(files[1], task, (("pixels", 999), ("vectors", 1)))
 
     assert built(mod, files[0]) != built(mod, None) == built(mod, files[1])
