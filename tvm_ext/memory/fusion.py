@@ -9,6 +9,7 @@ from tvm_ext.base import kernel_call
 from tvm_ext.base.fusion_limit import with_fusion_limit
 from tvm_ext.base.graph import Graph, Kind, Node, TensorType
 from tvm_ext.base.passes import rewrite_functions, typed
+from tvm_ext.base.target import triple
 from tvm_ext.memory.planning.program import ALIGNMENT
 from tvm_ext.memory.views import is_join
 
@@ -36,7 +37,7 @@ def fuse(mod: tvm.IRModule, target: tvm.target.Target) -> Fused:
     finished: list[Node] = []
     results: list[relay.Var] = []
     arguments: list[relay.Expr] = []
-    is_x86 = "x86" in str(target.attrs.get("mtriple") or _host_triple())
+    is_x86 = "x86" in triple(target)
 
     def cut(node: Node, inputs: list[relay.Expr]) -> relay.Expr | None:
         if node.kind is not Kind.CALL:
@@ -57,10 +58,6 @@ def fuse(mod: tvm.IRModule, target: tvm.target.Target) -> Fused:
         stock = typed(rewrite_functions(stock, with_fusion_limit))
         stock = relay.transform.InferType()(relay.transform.FuseOps(_fusion_level())(stock))
     return Fused(stock["main"], finished)
-
-
-def _host_triple() -> str:
-    return tvm.get_global_func("tvm.codegen.llvm.GetDefaultTargetTriple")()
 
 
 def _fusion_level() -> int:

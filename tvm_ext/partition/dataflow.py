@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from tvm import relay
 
 from tvm_ext.base.graph import Graph, Kind, Node, address
+from tvm_ext.base.lets import let_values
 from tvm_ext.partition.inline import BEGIN, END, composite_name
 from tvm_ext.partition.phases import Problem
 
@@ -19,10 +20,10 @@ def straightened(graph: Graph) -> relay.Expr:
     for node in graph.nodes:
         if _is_pure(node) and pure.issuperset(node.inputs):
             pure.add(node)
-    lets = [n for n in graph.nodes if isinstance(n.expr, relay.Let) and n.inputs[0] in pure]
+    lets = {var: value for var, value in let_values(graph).items() if value in pure}
     # A value that moved into a closure would be computed again at each call.
     pinned = _captured_or_called(graph) if lets else set()
-    values = {address(n.expr.var): n.inputs[0] for n in lets if address(n.expr.var) not in pinned}
+    values = {var: value for var, value in lets.items() if var not in pinned}
 
     new: dict[Node, relay.Expr] = {}
     for node in graph.nodes:
