@@ -17,10 +17,10 @@ from tvm import relay
 
 import tvm_ext
 from benchmarks.models import MODELS, Model
-from tvm_ext.base import stock
-from tvm_ext.base.graph import Graph, Node
-from tvm_ext.base.samples import input_types, sample_inputs
-from tvm_ext.base.target import resolve_target
+from tvm_ext.checking.samples import input_types, sample_inputs
+from tvm_ext.ir.graph import Graph, Node
+from tvm_ext.support import stock
+from tvm_ext.support.target import resolve_target
 
 _SHARING = [f"tvm_ext.transform.{name}" for name in ("ShareViews", "ComputeInPlace", "PlanArena")]
 

@@ -13,10 +13,10 @@ from tvm import relay
 
 from benchmarks.layout_interpreter import interpret
 from benchmarks.pass_time import cpu_seconds
-from tvm_ext.base.graph import Graph, constant
-from tvm_ext.base.passes import typed
-from tvm_ext.base.values import random_inputs
-from tvm_ext.equivalence import assert_close
+from tvm_ext.checking.equivalence import assert_close
+from tvm_ext.ir.graph import Graph, constant
+from tvm_ext.ir.modules import random_inputs
+from tvm_ext.ir.passes import typed
 from tvm_ext.layout import ConvertLayout, PackLayouts, SinkLayoutTransforms
 from tvm_ext.layout.dataflow import Dataflow
 from tvm_ext.layout.planning import modelled_cost

@@ -8,10 +8,10 @@ import tvm
 from tvm import relay
 from tvm.contrib import graph_executor
 
-from tvm_ext.base import stock
-from tvm_ext.base.graph import Graph, Kind, Node
-from tvm_ext.base.numpy_ops import evaluate_call
-from tvm_ext.base.passes import typed
+from tvm_ext.ir.graph import Graph, Kind, Node
+from tvm_ext.ir.numpy_ops import evaluate_call
+from tvm_ext.ir.passes import typed
+from tvm_ext.support import stock
 
 _kernels: dict[str, Callable[..., Any]] = {}
 

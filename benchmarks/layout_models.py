@@ -7,7 +7,7 @@ from pathlib import Path
 import tvm
 
 import tvm_ext
-from tvm_ext.base.graph import Graph, Kind
+from tvm_ext.ir.graph import Graph, Kind
 
 
 @dataclass(frozen=True)

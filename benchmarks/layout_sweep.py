@@ -14,13 +14,13 @@ from tvm import relay
 
 from benchmarks.layout_interpreter import interpret
 from benchmarks.layout_variants import FAMILIES, Build, Image
-from tvm_ext.base import stock
-from tvm_ext.base.errors import summarize
-from tvm_ext.base.graph import Graph
-from tvm_ext.base.passes import typed
-from tvm_ext.base.values import random_inputs
-from tvm_ext.equivalence import assert_close
+from tvm_ext.checking.equivalence import assert_close
+from tvm_ext.ir.graph import Graph
+from tvm_ext.ir.modules import random_inputs
+from tvm_ext.ir.passes import typed
 from tvm_ext.layout import ConvertLayout
+from tvm_ext.support import stock
+from tvm_ext.support.errors import summarize
 
 
 def sandwich(image: Image, build: Build) -> tvm.IRModule:

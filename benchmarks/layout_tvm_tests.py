@@ -18,12 +18,12 @@ import tvm
 from tvm import relay
 
 from benchmarks.layout_interpreter import interpret
-from tvm_ext.base.errors import summarize
-from tvm_ext.base.graph import Graph, Node
-from tvm_ext.base.passes import rewrite_functions, typed
-from tvm_ext.base.values import random_inputs
-from tvm_ext.equivalence import assert_close
+from tvm_ext.checking.equivalence import assert_close
+from tvm_ext.ir.graph import Graph, Node
+from tvm_ext.ir.modules import random_inputs
+from tvm_ext.ir.passes import rewrite_functions, typed
 from tvm_ext.layout import ConvertLayout
+from tvm_ext.support.errors import summarize
 
 _STOCK = relay.transform.ConvertLayout
 

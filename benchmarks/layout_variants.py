@@ -9,7 +9,7 @@ import numpy as np
 from tvm import relay
 from tvm.relay import nn, qnn
 
-from tvm_ext.base.graph import constant
+from tvm_ext.ir.graph import constant
 
 Build = Callable[[relay.Expr], relay.Expr]
 

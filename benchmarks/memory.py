@@ -16,8 +16,8 @@ import tvm
 import tvm_ext
 from benchmarks.memory_heap import heap_bytes
 from benchmarks.models import MODELS, Model, obtain
-from tvm_ext.base import findings
-from tvm_ext.memory import library as memory_stage
+from tvm_ext.codegen import library as memory_stage
+from tvm_ext.support import findings
 
 COLUMNS = ("Model", "Arena", "Over the bound", "Copies", "Planning", "Of the build", "Heap")
 

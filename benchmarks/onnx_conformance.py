@@ -27,8 +27,8 @@ from onnx.backend.test.case.test_case import TestCase
 from tvm.contrib import graph_executor
 
 import tvm_ext
-from tvm_ext.base.errors import summarize
 from tvm_ext.frontend.tensor import DTYPES
+from tvm_ext.support.errors import summarize
 
 # The operands that say a shape or an axis, by their names in the operators' schemas.
 SHAPE_OPERANDS = {

@@ -9,7 +9,7 @@ import itertools
 import time
 from pathlib import Path
 
-from tvm_ext.memory.planning.packing import Box, height, pack, peak
+from tvm_ext.memory.packing import Box, height, pack, peak
 
 
 def read_problem(path: Path) -> list[Box]:

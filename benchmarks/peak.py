@@ -3,7 +3,7 @@
 import numpy as np
 import tvm
 
-from tvm_ext.base.graph import TensorType
+from tvm_ext.ir.graph import TensorType
 from tvm_ext.kernels import Cpu
 from tvm_ext.kernels.emit.code import Code
 

@@ -11,8 +11,8 @@ from benchmarks import peak, tables
 from benchmarks.measure import measure
 from benchmarks.memory_heap import heap_bytes
 from benchmarks.models import INT8, MODELS, Model, obtain
-from tvm_ext.base.target import resolve_target
 from tvm_ext.kernels import Cpu
+from tvm_ext.support.target import resolve_target
 
 ERROR_BOUND = 1e-3  # for floats; int8 has to be exact
 

@@ -21,9 +21,9 @@ import tvm
 from tvm import relay
 
 import tvm_ext
-from tvm_ext.base.graph import Graph, Kind, constant
-from tvm_ext.base.passes import PREFIX
 from tvm_ext.frontend import parse_shape
+from tvm_ext.ir.graph import Graph, Kind, constant
+from tvm_ext.ir.passes import PREFIX
 from tvm_ext.simplify import DeduplicateConstants, Simplify
 
 Shapes = dict[str, tuple[int, ...]]

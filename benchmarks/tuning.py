@@ -19,10 +19,10 @@ import tvm
 from tvm.contrib import graph_executor
 
 import tvm_ext
-from tvm_ext.base.target import resolve_target
-from tvm_ext.base.values import random_inputs
 from tvm_ext.frontend import parse_shape
+from tvm_ext.ir.modules import random_inputs
 from tvm_ext.kernels import Cpu
+from tvm_ext.support.target import resolve_target
 from tvm_ext.tuning import records
 from tvm_ext.tuning.choices import Knowledge
 from tvm_ext.tuning.devices import survey

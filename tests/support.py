@@ -10,8 +10,8 @@ import tvm
 from tvm import relay
 from tvm.contrib import graph_executor
 
-from tvm_ext.base.graph import Graph, read_type
-from tvm_ext.base.values import bind, random_array
+from tvm_ext.ir.graph import Graph, read_type
+from tvm_ext.ir.modules import bind, random_array
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"

@@ -11,9 +11,9 @@ import pytest
 import tvm_ext
 from tests.kernels import test_convolution, test_matmul
 from tests.support import shared, unavailable
-from tvm_ext.base.values import random_inputs
+from tvm_ext.checking.equivalence import assert_close
 from tvm_ext.cli.peers import open_peer
-from tvm_ext.equivalence import assert_close
+from tvm_ext.ir.modules import random_inputs
 
 COMPILER = "aarch64-linux-gnu-g++"
 RUNTIME = Path(sys.prefix, "aarch64", "tvm")

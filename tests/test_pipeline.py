@@ -14,8 +14,8 @@ import tvm_ext
 from tests.kernels.graphs import Maker
 from tests.support import ROOT, calls, case_module, cases, module, run
 from tvm_ext import transform
-from tvm_ext.base.values import random_inputs
-from tvm_ext.equivalence import assert_close, evaluate
+from tvm_ext.checking.equivalence import assert_close, evaluate
+from tvm_ext.ir.modules import random_inputs
 
 
 def network():

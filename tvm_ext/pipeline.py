@@ -10,23 +10,23 @@ from tvm.relay.backend import Executor, Runtime
 from tvm.relay.backend.executor_factory import ExecutorFactoryModule
 from tvm.target import Target
 
-from tvm_ext.base import stock
-from tvm_ext.base.depth import require_compilable_depth, require_rewritable_depth
-from tvm_ext.base.errors import Error, explained
-from tvm_ext.base.heap import release_dead_weights
-from tvm_ext.base.passes import PREFIX, typed
-from tvm_ext.base.stamp import stamped
-from tvm_ext.base.static import obstacle_to_graph_executor
-from tvm_ext.base.target import resolve_target
-from tvm_ext.base.values import Arrays, as_module, bind
+from tvm_ext.codegen import compile_library
+from tvm_ext.codegen.stamp import stamped
+from tvm_ext.codegen.stock_build import build_with_stock
+from tvm_ext.ir.depth import require_compilable_depth, require_rewritable_depth
+from tvm_ext.ir.modules import Arrays, as_module, bind
+from tvm_ext.ir.passes import PREFIX, typed
+from tvm_ext.ir.static import obstacle_to_graph_executor
 from tvm_ext.kernels import Cpu, SelectKernels
 from tvm_ext.kernels.selection import Chooser
 from tvm_ext.layout import PackLayouts
-from tvm_ext.memory import compile_library
 from tvm_ext.partition import Partition
 from tvm_ext.quantized import LowerQuantized
 from tvm_ext.simplify import FoldScales, PrepareInference, Simplify
-from tvm_ext.stock_build import build_with_stock
+from tvm_ext.support import stock
+from tvm_ext.support.errors import Error, explained
+from tvm_ext.support.heap import release_dead_weights
+from tvm_ext.support.target import resolve_target
 from tvm_ext.tuning import Progress, Stages, Summary, Tuner, read_choices
 
 Records = str | os.PathLike[str] | None

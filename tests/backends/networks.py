@@ -7,7 +7,7 @@ from tvm import relay
 
 from tests.support import unavailable
 from tvm_ext import Error, backends
-from tvm_ext.base import stock
+from tvm_ext.support import stock
 
 needs_dnnl = pytest.mark.usefixtures("dnnl")
 needs_vela = pytest.mark.usefixtures("vela")

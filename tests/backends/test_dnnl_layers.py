@@ -8,10 +8,10 @@ from tvm import relay
 
 from tests.backends.networks import build, needs_dnnl, weight
 from tests.support import calls, module, run
-from tvm_ext.base import findings
-from tvm_ext.base.values import random_inputs
-from tvm_ext.equivalence import assert_close, evaluate
+from tvm_ext.checking.equivalence import assert_close, evaluate
+from tvm_ext.ir.modules import random_inputs
 from tvm_ext.partition import Partition
+from tvm_ext.support import findings
 
 pytestmark = needs_dnnl
 nn = relay.nn

@@ -15,11 +15,11 @@ from tvm_ext import backends
 from tvm_ext.backends.ethos_u import vela
 from tvm_ext.backends.ethos_u.flatbuffer import results_on_cpu, serialize
 from tvm_ext.backends.ethos_u.model import to_model
-from tvm_ext.base import findings
-from tvm_ext.base.quantization import Arithmetic, with_arithmetic
-from tvm_ext.base.values import random_inputs
-from tvm_ext.equivalence import assert_close, evaluate
+from tvm_ext.checking.equivalence import assert_close, evaluate
+from tvm_ext.ir.modules import random_inputs
+from tvm_ext.ir.quantization import Arithmetic, with_arithmetic
 from tvm_ext.partition import Partition
+from tvm_ext.support import findings
 
 pytestmark = needs_vela
 qnn = relay.qnn

@@ -11,7 +11,7 @@ import pytest
 import tvm_ext
 from tests.cli import models
 from tests.support import shared, unavailable
-from tvm_ext.base.samples import input_types, sample_inputs
+from tvm_ext.checking.samples import input_types, sample_inputs
 from tvm_ext.cli.library import Library
 
 OTHER = "x86_64" if platform.machine() in ("aarch64", "arm64") else "aarch64"

@@ -10,9 +10,9 @@ import tvm_ext
 from tests.cli import models
 from tests.cli.models import IMAGE, OFFSET
 from tests.support import module
-from tvm_ext.base.stamp import Stamp
 from tvm_ext.cli.machine import own_features
 from tvm_ext.cli.peers import open_peer
+from tvm_ext.codegen.stamp import Stamp
 
 
 def one_operator():

@@ -14,9 +14,9 @@ import tvm_ext
 from tests.frontend.onnx_files import write_cases
 from tests.frontend.tflite_files import Writer
 from tests.support import calls, module
-from tvm_ext.base.graph import constant
-from tvm_ext.base.quantization import Arithmetic, arithmetic_of
 from tvm_ext.frontend import parse_shape
+from tvm_ext.ir.graph import constant
+from tvm_ext.ir.quantization import Arithmetic, arithmetic_of
 
 RELAY = """#[version = "0.0.5"]
 def @main(%x: Tensor[(2, 3), float32]) {

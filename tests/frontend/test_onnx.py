@@ -19,7 +19,6 @@ from tests.frontend.onnx_files import (
 )
 from tests.frontend.tflite_files import compiled
 from tests.support import calls
-from tvm_ext.base.findings import layer_name
 
 EXPORTS = Path(__file__).with_name("exports")
 
@@ -200,7 +199,7 @@ def test_a_transformer_takes_the_forms_of_the_fast_kernels():
     assert all(node.inputs[1].value.ndim == 2 for node in calls(mod, "nn.dense"))
     assert not [op for op in ops if op.startswith("dyn.") or op == "shape_of"]
     names = {node.name for node in onnx.load(EXPORTS / "vit.onnx").graph.node}
-    assert {layer_name(node) for node in calls(mod)} <= names
+    assert {node.layer for node in calls(mod)} <= names
 
 
 def test_inputs_keep_their_names_and_order_and_share_named_dimensions(tmp_path):
@@ -222,7 +221,7 @@ def test_the_work_for_a_layer_does_not_grow_with_the_graph(tmp_path, monkeypatch
     sizes, infer = [], relay.transform.InferTypeLocal
 
     def counting(expr):
-        sizes.append(len(tvm_ext.base.graph.Graph(expr).nodes))
+        sizes.append(len(tvm_ext.ir.graph.Graph(expr).nodes))
         return infer(expr)
 
     monkeypatch.setattr(relay.transform, "InferTypeLocal", counting)

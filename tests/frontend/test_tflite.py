@@ -21,7 +21,6 @@ from tests.frontend.tflite_files import (
     random,
 )
 from tests.support import calls
-from tvm_ext.base.findings import layer_name
 
 
 def test_arithmetic(tmp_path):
@@ -255,7 +254,7 @@ def test_prelu_keeps_its_small_alpha_and_its_name(tmp_path):
     m = Writer()
     m.op("PRELU", [m.input((1, 9, 9, 4)), m.weights(1, 1, 4)])
     (call,) = calls(tvm_ext.load(m.save(tmp_path))[0])
-    assert (call.op, call.inputs[1].tensor.shape, layer_name(call)) == ("nn.prelu", (4,), "PRELU:2")
+    assert (call.op, call.inputs[1].tensor.shape, call.layer) == ("nn.prelu", (4,), "PRELU:2")
 
 
 def test_one_error_lists_all_unsupported_operators(tmp_path):

@@ -6,13 +6,13 @@ from tvm import relay
 
 import tvm_ext
 from tests.support import calls, module, run
-from tvm_ext.base.graph import constant
-from tvm_ext.base.kernel_call import OP, KernelCall
-from tvm_ext.base.target import resolve_target
-from tvm_ext.base.values import random_inputs
-from tvm_ext.equivalence import assert_close, evaluate
+from tvm_ext.checking.equivalence import assert_close, evaluate
+from tvm_ext.codegen import compile_library
+from tvm_ext.ir.graph import constant
+from tvm_ext.ir.kernel_call import OP, KernelCall
+from tvm_ext.ir.modules import random_inputs
 from tvm_ext.kernels import Cpu, SelectKernels
-from tvm_ext.memory import compile_library
+from tvm_ext.support.target import resolve_target
 
 HOST = Cpu.of(resolve_target(None))
 # Every vector width that this machine can run.

@@ -8,8 +8,8 @@ from tvm import relay
 import tvm_ext
 from tests.kernels.graphs import TARGETS, Checked, Maker, kinds, select
 from tests.support import calls, module, run
-from tvm_ext.base.graph import constant
-from tvm_ext.base.kernel_call import OP, KernelCall
+from tvm_ext.ir.graph import constant
+from tvm_ext.ir.kernel_call import OP, KernelCall
 
 
 def random_step(make, values):

@@ -9,10 +9,10 @@ from tvm.relay.testing.temp_op_attr import TempOpAttr
 import tvm_ext
 from benchmarks.layout_graphs import check_values
 from tests.support import calls, module
-from tvm_ext.base import findings
-from tvm_ext.base.graph import constant
-from tvm_ext.base.quantization import Arithmetic, with_arithmetic
+from tvm_ext.ir.graph import constant
+from tvm_ext.ir.quantization import Arithmetic, with_arithmetic
 from tvm_ext.layout import ConvertLayout, PackLayouts, SinkLayoutTransforms
+from tvm_ext.support import findings
 
 PACK = {"nn.conv2d": ["NCHW8c", "default"]}
 WEIGHT = np.linspace(-1, 1, 64, dtype="float32").reshape(1, 1, 8, 8)
@@ -173,5 +173,5 @@ def test_spans_survive_and_the_input_is_untouched():
 
     after = ConvertLayout(PACK)(before)
 
-    assert findings.layer_name(calls(after, "nn.contrib_conv2d_NCHWc")[0]) == "stem"
+    assert calls(after, "nn.contrib_conv2d_NCHWc")[0].layer == "stem"
     assert before.astext() == text

@@ -8,11 +8,11 @@ from tvm import relay
 import tvm_ext
 from benchmarks import layout_graphs, layout_models
 from tests.support import calls, module, run, shared
-from tvm_ext.base import stock
-from tvm_ext.base.graph import Kind, constant
-from tvm_ext.base.values import random_inputs
-from tvm_ext.equivalence import assert_close, evaluate
+from tvm_ext.checking.equivalence import assert_close, evaluate
+from tvm_ext.ir.graph import Kind, constant
+from tvm_ext.ir.modules import random_inputs
 from tvm_ext.layout import PackLayouts
+from tvm_ext.support import stock
 
 DENSE = "nn.contrib_conv2d_NCHWc"
 

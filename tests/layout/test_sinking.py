@@ -6,7 +6,7 @@ from tvm import relay
 from benchmarks import layout_graphs
 from benchmarks.layout_graphs import check_values
 from tests.support import calls, module
-from tvm_ext.base.graph import constant
+from tvm_ext.ir.graph import constant
 from tvm_ext.layout import SinkLayoutTransforms
 
 PLAIN = relay.var("x", shape=(1, 32, 4, 6))

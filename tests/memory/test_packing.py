@@ -5,8 +5,8 @@ import pytest
 
 from benchmarks.packing import read_problem
 from tests.support import shared
-from tvm_ext.memory.planning.packing import Box, height, pack, peak
-from tvm_ext.memory.planning.search import Search
+from tvm_ext.memory.packing import Box, height, pack, peak
+from tvm_ext.memory.search import Search
 
 
 def checked_height(items, offsets):

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from tvm_ext.memory.planning.planner import Planner
-from tvm_ext.memory.planning.program import Compute, Copy, Join, Place, Program, Role, View
-from tvm_ext.memory.planning.verifier import PlanError, verify
+from tvm_ext.memory.planner import Planner
+from tvm_ext.memory.program import Compute, Copy, Join, Place, Program, Role, View
+from tvm_ext.memory.verifier import PlanError, verify
 
 STAGES = ("share_views", "compute_in_place", "plan_arena")
 

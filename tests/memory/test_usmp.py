@@ -3,9 +3,9 @@ import tvm
 from tvm import relay
 
 from tests.support import module
-from tvm_ext.base.values import random_inputs
-from tvm_ext.equivalence import evaluate
-from tvm_ext.memory import USMP_ALGORITHM
+from tvm_ext.checking.equivalence import evaluate
+from tvm_ext.ir.modules import random_inputs
+from tvm_ext.memory.usmp import USMP_ALGORITHM
 
 
 def test_the_aot_executor_runs_in_a_smaller_pool_than_with_tvms_default(tmp_path):

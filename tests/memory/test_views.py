@@ -7,8 +7,8 @@ import numpy as np
 from tvm import relay
 
 from tests.support import module
-from tvm_ext.base.graph import Graph
-from tvm_ext.memory.views import view_offsets
+from tvm_ext.ir.aliases import view_offsets
+from tvm_ext.ir.graph import Graph
 
 
 def compare(pairs):

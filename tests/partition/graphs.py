@@ -7,7 +7,7 @@ import numpy as np
 import tvm
 from tvm import relay
 
-from tvm_ext.base.graph import Graph, Kind
+from tvm_ext.ir.graph import Graph, Kind
 
 UNARY = {"negative": np.negative, "abs": np.abs, "sin": np.sin, "cos": np.cos}
 BINARY = {"add": np.add, "subtract": np.subtract, "maximum": np.maximum, "minimum": np.minimum}

@@ -9,8 +9,8 @@ from tests.partition import graphs
 from tests.partition.graphs import ops, regions, target
 from tests.support import calls, case_module, cases, module, run
 from tvm_ext import Error, assert_equivalent
-from tvm_ext.base import findings
 from tvm_ext.partition import AnnotateAndMerge, Partition, TransferCost, inline_regions
+from tvm_ext.support import findings
 
 
 def annotate_then_stock(names):
@@ -264,7 +264,7 @@ def test_layer_names_survive():
     before = module(relay.Call(relay.op.get("abs"), [relay.var("x", shape=(4,))], span=span))
     after, found = published(Partition(target("abs")), before)
     assert found["regions"][0]["operators"][0]["layer"] == "block/1"
-    assert findings.layer_name(calls(inline_regions(after))[0]) == "block/1"
+    assert calls(inline_regions(after))[0].layer == "block/1"
 
 
 def broken(_):

@@ -8,12 +8,11 @@ from tvm import relay
 import tvm_ext
 from tests.frontend.tflite_files import Writer, litert, random
 from tests.support import calls, module, run
-from tvm_ext.base import fixed_point, stock
-from tvm_ext.base.findings import layer_name
-from tvm_ext.base.graph import Graph, constant
-from tvm_ext.base.quantization import Arithmetic, with_arithmetic
-from tvm_ext.equivalence import evaluate
+from tvm_ext.checking.equivalence import evaluate
+from tvm_ext.ir.graph import Graph, constant
+from tvm_ext.ir.quantization import Arithmetic, with_arithmetic
 from tvm_ext.quantized import LowerQuantized
+from tvm_ext.support import fixed_point, stock
 
 
 def grid(scale, zero_point):
@@ -119,7 +118,7 @@ def test_the_pass_keeps_names_and_its_input_and_changes_nothing_again(tmp_path):
     text = before.astext(True)
     after = LowerQuantized()(before)
     assert before.astext(True) == text
-    assert {layer_name(node) for node in calls(after)} == {layer_name(n) for n in calls(before)}
+    assert {node.layer for node in calls(after)} == {n.layer for n in calls(before)}
     assert all("float" not in node.tensor.dtype for node in calls(after))
     tvm.ir.assert_structural_equal(LowerQuantized()(after), after)
 

@@ -6,7 +6,7 @@ from tvm import relay
 
 import tvm_ext
 from tests.support import module
-from tvm_ext.base import findings
+from tvm_ext.support import findings
 
 HOSTILE = '<script>document.title="x"</script><img src=x>"[bold]\x1b[2J'
 BACKEND = "report_test_npu"

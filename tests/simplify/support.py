@@ -7,10 +7,10 @@ import tvm
 from tvm import relay
 
 from tests.support import calls, module
-from tvm_ext.base.graph import Graph, Kind
-from tvm_ext.base.numpy_ops import evaluate_call
-from tvm_ext.base.values import random_inputs
-from tvm_ext.equivalence import evaluate
+from tvm_ext.checking.equivalence import evaluate
+from tvm_ext.ir.graph import Graph, Kind
+from tvm_ext.ir.modules import random_inputs
+from tvm_ext.ir.numpy_ops import evaluate_call
 
 
 def ops(mod):

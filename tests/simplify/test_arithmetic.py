@@ -3,7 +3,7 @@ import pytest
 from tvm import relay
 
 from tests.simplify.support import STAYS, Examples, assert_same_bits
-from tvm_ext.base.graph import constant
+from tvm_ext.ir.graph import constant
 from tvm_ext.simplify import Simplify
 
 x = relay.var("x", shape=(4, 6))

@@ -5,7 +5,7 @@ from tvm import relay
 from tests.simplify.support import constants, ops
 from tests.support import module
 from tvm_ext import assert_equivalent
-from tvm_ext.base.graph import constant
+from tvm_ext.ir.graph import constant
 from tvm_ext.simplify import FoldConstants, folding
 
 nn = relay.nn

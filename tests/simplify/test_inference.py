@@ -6,8 +6,8 @@ from tvm import relay
 from tests.simplify.support import ops
 from tests.support import module
 from tvm_ext import assert_equivalent
-from tvm_ext.base.graph import Kind, Node, constant
-from tvm_ext.base.static import obstacle_to_graph_executor
+from tvm_ext.ir.graph import Kind, Node, constant
+from tvm_ext.ir.static import obstacle_to_graph_executor
 from tvm_ext.simplify import PrepareInference, Simplify
 
 nn = relay.nn

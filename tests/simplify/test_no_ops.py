@@ -6,7 +6,7 @@ from tvm.relay import dataflow_pattern
 from tests.simplify.support import STAYS, Examples, assert_same_bits, ops
 from tests.support import calls, module
 from tvm_ext import assert_equivalent
-from tvm_ext.base.graph import constant
+from tvm_ext.ir.graph import constant
 from tvm_ext.simplify import EliminateNoOps
 from tvm_ext.simplify.passes import NO_OPS
 

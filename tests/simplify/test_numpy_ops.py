@@ -8,10 +8,10 @@ from tvm import relay
 
 from tests.simplify.support import assert_same_bits, interpret
 from tests.support import calls, module
-from tvm_ext.base import numpy_math, numpy_moves
-from tvm_ext.base.graph import TensorType, constant
-from tvm_ext.base.numpy_ops import evaluate_call
-from tvm_ext.equivalence import evaluate
+from tvm_ext.checking.equivalence import evaluate
+from tvm_ext.ir import numpy_math, numpy_moves
+from tvm_ext.ir.graph import TensorType, constant
+from tvm_ext.ir.numpy_ops import evaluate_call
 
 INPUTS = {
     "x": np.arange(192, dtype="float32").reshape(2, 8, 2, 6) - 50,

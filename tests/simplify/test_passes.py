@@ -8,10 +8,10 @@ import tvm_ext
 from tests.simplify.support import constants, ops
 from tests.support import calls, case_module, cases, module
 from tvm_ext import simplify
-from tvm_ext.base import findings
-from tvm_ext.base.depth import require_compilable_depth, require_rewritable_depth
-from tvm_ext.base.graph import Kind
+from tvm_ext.ir.depth import require_compilable_depth, require_rewritable_depth
+from tvm_ext.ir.graph import Kind
 from tvm_ext.simplify import FoldScales, Simplify
+from tvm_ext.support import findings
 
 x = relay.var("x", shape=(4, 6))
 

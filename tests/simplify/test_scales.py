@@ -4,8 +4,8 @@ from tvm import relay
 
 from tests.simplify.support import STAYS, Examples, constants, ops
 from tests.support import module
-from tvm_ext.base.graph import constant
-from tvm_ext.equivalence import evaluate
+from tvm_ext.checking.equivalence import evaluate
+from tvm_ext.ir.graph import constant
 from tvm_ext.simplify import FoldScales
 
 nn = relay.nn

@@ -6,7 +6,7 @@ from tvm import relay
 import tvm_ext
 from tests.simplify.support import constants, ops
 from tests.support import module
-from tvm_ext.base.graph import constant
+from tvm_ext.ir.graph import constant
 from tvm_ext.simplify import DeduplicateConstants, Simplify
 
 x = relay.var("x", shape=(4, 6))

@@ -8,7 +8,7 @@ from typing import TypeVar
 import tvm
 from tvm import relay
 
-from tvm_ext.base.graph import Graph, Kind, Node, TensorType, address
+from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, address
 
 Value = TypeVar("Value")
 RESHAPES = ("reshape", "nn.batch_flatten", "squeeze", "expand_dims")

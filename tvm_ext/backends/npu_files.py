@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tvm_ext.base.files import replacing
+from tvm_ext.support.files import replacing
 
 MANIFEST_VERSION = 1
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tvm_ext.base.errors import Error, summarize
-from tvm_ext.base.files import replacing
-from tvm_ext.base.graph import TensorType
+from tvm_ext.ir.graph import TensorType
+from tvm_ext.support.errors import Error, summarize
+from tvm_ext.support.files import replacing
 
 
 def read_inputs(files: Sequence[str], wanted: Mapping[str, TensorType]) -> dict[str, np.ndarray]:

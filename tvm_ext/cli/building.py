@@ -12,17 +12,17 @@ from tvm.relay.backend.executor_factory import ExecutorFactoryModule
 from tvm.target import Target
 
 from tvm_ext.backends import NpuRegion, collecting_regions
-from tvm_ext.base import findings, stock
-from tvm_ext.base.depth import require_compilable_depth
-from tvm_ext.base.errors import Error, explained
-from tvm_ext.base.graph import Graph
-from tvm_ext.base.passes import PREFIX
-from tvm_ext.base.stamp import Stamp
 from tvm_ext.cli.machine import obstacle_to_running
 from tvm_ext.cli.terminal import Advance, Terminal
+from tvm_ext.codegen.stamp import Stamp
 from tvm_ext.frontend import load, parse_shape
+from tvm_ext.ir.depth import require_compilable_depth
+from tvm_ext.ir.graph import Graph
+from tvm_ext.ir.passes import PREFIX
 from tvm_ext.pipeline import build
 from tvm_ext.report import Report, check_name
+from tvm_ext.support import findings, stock
+from tvm_ext.support.errors import Error, explained
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import tvm
 
-from tvm_ext.base.deviation import largest_error, proves_nothing, tolerance
-from tvm_ext.base.errors import Error
-from tvm_ext.base.graph import Graph
-from tvm_ext.base.quantization import Arithmetic, arithmetic_of
+from tvm_ext.checking.deviation import largest_error, proves_nothing, tolerance
+from tvm_ext.checking.equivalence import Mismatch, evaluate
 from tvm_ext.cli.arrays import spelled
 from tvm_ext.cli.peers import open_peer
-from tvm_ext.equivalence import Mismatch, evaluate
+from tvm_ext.ir.graph import Graph
+from tvm_ext.ir.quantization import Arithmetic, arithmetic_of
+from tvm_ext.support.errors import Error
 
 # Where floats are rounded to 8 bits, a last bit moves a value by a step, and later layers see it.
 _ROUNDED_TOLERANCE = 5e-2

@@ -6,7 +6,7 @@ import numpy as np
 import tvm
 from tvm import relay
 
-from tvm_ext.base.passes import typed
+from tvm_ext.ir.passes import typed
 
 # (channels out, expansion, kernel size, stride)
 _BLOCKS = ((16, 1, 3, 1), (24, 6, 3, 2), (24, 6, 3, 1), (40, 6, 5, 2))

@@ -14,10 +14,10 @@ import numpy as np
 import tvm
 from tvm.contrib.graph_executor import GraphModule
 
-from tvm_ext.base.errors import Error, explained
-from tvm_ext.base.graph import TensorType
-from tvm_ext.base.stamp import Stamp
 from tvm_ext.cli.machine import obstacle_to_running, platform_of
+from tvm_ext.codegen.stamp import Stamp
+from tvm_ext.ir.graph import TensorType
+from tvm_ext.support.errors import Error, explained
 
 _ELF, _MACH_O, _GZIP = b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\x1f\x8b\x08"
 _ELF_MACHINES = {3: "i386", 40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv64"}

@@ -10,9 +10,9 @@ from tvm.contrib import cc
 from tvm.relay.backend.executor_factory import ExecutorFactoryModule
 from tvm.target import Target
 
-from tvm_ext.base.errors import Error, explained
-from tvm_ext.base.target import triple
 from tvm_ext.cli.machine import is_foreign, platform_of
+from tvm_ext.support.errors import Error, explained
+from tvm_ext.support.target import triple
 
 _OBJECTS = "or write object files with -o model.tar and link them on the device"
 

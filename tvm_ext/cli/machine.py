@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tvm.target import codegen
 
-from tvm_ext.base.stamp import Stamp
-from tvm_ext.base.target import resolve_target
+from tvm_ext.codegen.stamp import Stamp
+from tvm_ext.support.target import resolve_target
 
 # The extensions that compiled tensor code may use: LLVM's name, then Linux's.
 _FLAGS = {

@@ -9,11 +9,11 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from tvm_ext.base.errors import Error, summarize
-from tvm_ext.base.installation import problem_with_tvm
 from tvm_ext.cli.arguments import parse
 from tvm_ext.cli.supervisor import INTERRUPTED, supervised
 from tvm_ext.cli.terminal import Terminal, complain
+from tvm_ext.support.errors import Error, summarize
+from tvm_ext.support.installation import problem_with_tvm
 
 
 def main(argv: Sequence[str] | None = None) -> int:

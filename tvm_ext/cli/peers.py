@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tvm_ext.base.errors import Error, explained, import_extra
+from tvm_ext.support.errors import Error, explained, import_extra
 
 Inputs = Mapping[str, np.ndarray]
 

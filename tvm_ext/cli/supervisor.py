@@ -10,8 +10,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn
 
-from tvm_ext.base.errors import summarize
 from tvm_ext.cli.terminal import complain, interrupted
+from tvm_ext.support.errors import summarize
 
 INTERRUPTED = 130
 _SECONDS_TO_STOP = 3

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from tvm_ext.base.text import printable
+from tvm_ext.support.text import printable
 
 Advance = Callable[[float | None, str], None]  # the fraction done, if known, and what goes on
 interrupted = threading.Event()

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tvm
 
-from tvm_ext.base.text import counted
 from tvm_ext.cli.library import Library
+from tvm_ext.support.text import counted
 
 _ROUNDS = 5
 _PROFILES = 5

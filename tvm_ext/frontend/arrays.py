@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend import limits
 from tvm_ext.frontend.tensor import Tensor, emit, emit_all
+from tvm_ext.support.errors import Error
 
 Pads = Sequence[tuple[int, int]]
 

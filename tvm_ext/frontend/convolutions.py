@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend import arrays
 from tvm_ext.frontend.tensor import Tensor, emit
 from tvm_ext.frontend.windows import Window
+from tvm_ext.support.errors import Error
 
 
 def convolve(x: Tensor, weight: Tensor, window: Window, groups: int, out_dtype: str = "") -> Tensor:

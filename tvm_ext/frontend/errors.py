@@ -5,7 +5,7 @@ A plain `Error` says that the model contradicts itself or the given shapes.
 
 from collections.abc import Iterable
 
-from tvm_ext.base.errors import Error
+from tvm_ext.support.errors import Error
 
 
 class Refusal(Error):

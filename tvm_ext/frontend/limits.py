@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend.errors import Unsupported
+from tvm_ext.support.errors import Error
 
 RANK = 12
 ELEMENTS = 2**31 - 1  # of one tensor: TVM's kernels index with 32 bits

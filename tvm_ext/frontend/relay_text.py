@@ -12,11 +12,11 @@ from pathlib import Path
 import tvm
 from tvm import relay
 
-from tvm_ext.base.errors import summarize
-from tvm_ext.base.passes import with_functions
 from tvm_ext.frontend import limits, shapes
 from tvm_ext.frontend.errors import Refusal, refuse_operators
 from tvm_ext.frontend.formats import decode
+from tvm_ext.ir.passes import with_functions
+from tvm_ext.support.errors import summarize
 
 _HEADER = '#[version = "0.0.5"]'
 _NO_CODE = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)

@@ -4,9 +4,9 @@ import operator
 import re
 from collections.abc import Mapping, Sequence
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend import limits
 from tvm_ext.frontend.errors import Refusal
+from tvm_ext.support.errors import Error
 
 Shape = tuple[int, ...]
 Declared = Sequence[int | str] | None  # a str is a free dimension's name; None, an unknown rank

@@ -16,8 +16,9 @@ import numpy as np
 import tvm
 from tvm import relay
 
-from tvm_ext.base.errors import Error, summarize
-from tvm_ext.base.graph import (
+from tvm_ext.frontend import limits
+from tvm_ext.frontend.errors import LayerError, Refusal, Unsupported
+from tvm_ext.ir.graph import (
     Graph,
     Kind,
     Node,
@@ -27,9 +28,8 @@ from tvm_ext.base.graph import (
     constant,
     read_type,
 )
-from tvm_ext.base.numpy_ops import evaluate_call
-from tvm_ext.frontend import limits
-from tvm_ext.frontend.errors import LayerError, Refusal, Unsupported
+from tvm_ext.ir.numpy_ops import evaluate_call
+from tvm_ext.support.errors import Error, summarize
 
 DTYPES = frozenset(
     ["bool", "float16", "float32", "float64"]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend import limits
+from tvm_ext.support.errors import Error
 
 
 @dataclass(frozen=True)

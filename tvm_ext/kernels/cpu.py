@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tvm.target import Target, codegen
 
-from tvm_ext.base.target import architecture, triple
+from tvm_ext.support.target import architecture, triple
 
 KIB = 1024
 LINE_BYTES = 64

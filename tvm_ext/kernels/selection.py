@@ -7,10 +7,9 @@ import numpy as np
 import tvm
 from tvm import relay
 
-from tvm_ext.base.findings import layer_name
-from tvm_ext.base.graph import Graph, Node, TensorType, constant
-from tvm_ext.base.kernel_call import KernelCall
-from tvm_ext.base.passes import graph_pass
+from tvm_ext.ir.graph import Graph, Node, TensorType, constant
+from tvm_ext.ir.kernel_call import KernelCall
+from tvm_ext.ir.passes import graph_pass
 from tvm_ext.kernels.cpu import Cpu
 from tvm_ext.kernels.emit.code import Code
 from tvm_ext.kernels.emit.view import View
@@ -87,7 +86,7 @@ class _Selection:
         if key not in self.functions:
             self.functions[key] = lower(kernel, schedule, types, packed, node.tensor)
         function = self.functions[key]
-        layers = tuple(dict.fromkeys(filter(None, map(layer_name, fused.operands.computed))))
+        layers = tuple(dict.fromkeys(filter(None, (n.layer for n in fused.operands.computed))))
         overwritable = _overwritable(fused, schedule, node.tensor)
         call = KernelCall(
             str(function.attrs["global_symbol"]), function, node.tensor, overwritable, layers

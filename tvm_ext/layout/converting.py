@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 import tvm
 from tvm import relay
 
-from tvm_ext.base.errors import Error, explained
-from tvm_ext.base.graph import Graph
-from tvm_ext.base.passes import PREFIX, module_pass, open_functions, rewrite_functions
+from tvm_ext.ir.graph import Graph
+from tvm_ext.ir.passes import PREFIX, module_pass, open_functions, rewrite_functions
 from tvm_ext.layout.convolutions import CONVOLUTIONS, Convolution
 from tvm_ext.layout.dataflow import Dataflow, Operation, known_operator
 from tvm_ext.layout.hooks import Consultation, has_hook
@@ -17,6 +16,7 @@ from tvm_ext.layout.planning import PREFERENCE, Goal, followers
 from tvm_ext.layout.rewriting import place_layouts
 from tvm_ext.layout.rules.quantized import has_foreign_rounding
 from tvm_ext.layout.variants import RULES, Refusal, Variant, as_written, relation_of
+from tvm_ext.support.errors import Error, explained
 
 _PACKED = re.compile(r"NCH?W(\d+)c")
 _Desired = Mapping[str, list[str]]

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tvm_ext.base.errors import Error
 from tvm_ext.layout.dataflow import Operation, known_operator
 from tvm_ext.layout.layouts import Layout
 from tvm_ext.layout.rules.elementwise import aligned, broadcast_axes
@@ -19,6 +18,7 @@ from tvm_ext.layout.variants import (
     framed,
     rule,
 )
+from tvm_ext.support.errors import Error
 
 OWN_FAMILY = "Your own"
 

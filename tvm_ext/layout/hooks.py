@@ -8,12 +8,12 @@ from tvm import relay, te
 from tvm.relay.op.nn import _nn
 from tvm.relay.qnn.op import layout_conversions
 
-from tvm_ext.base.errors import Error
-from tvm_ext.base.graph import Graph, Kind, address, same
+from tvm_ext.ir.graph import Graph, Kind, address, same
 from tvm_ext.layout.dataflow import Operation, Value
 from tvm_ext.layout.layouts import DYNAMIC, Layout, letters_of
 from tvm_ext.layout.terms import Placed, Term
 from tvm_ext.layout.variants import Emitted, Variant, as_written
+from tvm_ext.support.errors import Error
 
 _HOOK = "FTVMConvertOpLayout"
 # These raise, or give a call that computes something else, when asked for a packed layout.

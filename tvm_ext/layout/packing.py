@@ -3,14 +3,14 @@
 import tvm
 from tvm import relay
 
-from tvm_ext.base.errors import Error
-from tvm_ext.base.graph import Graph
-from tvm_ext.base.passes import graph_pass
+from tvm_ext.ir.graph import Graph
+from tvm_ext.ir.passes import graph_pass
 from tvm_ext.layout.convolutions import CONVOLUTIONS, Convolution
 from tvm_ext.layout.dataflow import Dataflow, Operation
 from tvm_ext.layout.planning import BYTE_COST, PREFERENCE, Goal, followers
 from tvm_ext.layout.rewriting import place_layouts
 from tvm_ext.layout.variants import RULES, Variant
+from tvm_ext.support.errors import Error
 
 
 def PackLayouts(block: int) -> tvm.transform.Pass:

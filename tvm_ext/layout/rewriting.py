@@ -7,15 +7,15 @@ from typing import Any
 import tvm
 from tvm import relay
 
-from tvm_ext.base import findings
-from tvm_ext.base.graph import Graph, Kind, Node, constant
-from tvm_ext.base.passes import typed
+from tvm_ext.ir.graph import Graph, Kind, Node, constant
+from tvm_ext.ir.passes import typed
 from tvm_ext.layout.dataflow import Dataflow, Operation, Value
 from tvm_ext.layout.layouts import Layout, axis_names
 from tvm_ext.layout.planning import Goal, Plan, plan
 from tvm_ext.layout.rules.views import TRANSFORMS
 from tvm_ext.layout.terms import Placed, Term
 from tvm_ext.layout.variants import Emitted, Expansion, Variant
+from tvm_ext.support import findings
 
 
 def place_layouts(flow: Dataflow, goal: Goal) -> relay.Expr:
@@ -107,7 +107,7 @@ class _Writer:
             reason = f"{blocker.name or 'control flow'}: {why}"
         self.transforms.append(
             {
-                "layer": findings.layer_name(blocker.node),
+                "layer": blocker.node.layer,
                 "from": old.spell(names),
                 "to": new.spell(names),
                 "size_bytes": value.size_bytes,

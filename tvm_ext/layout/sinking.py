@@ -5,8 +5,8 @@ from functools import partial
 import tvm
 from tvm import relay
 
-from tvm_ext.base.graph import Graph
-from tvm_ext.base.passes import module_pass, open_functions, registered, rewrite_functions, typed
+from tvm_ext.ir.graph import Graph
+from tvm_ext.ir.passes import module_pass, open_functions, registered, rewrite_functions, typed
 from tvm_ext.layout.dataflow import Dataflow
 from tvm_ext.layout.planning import Goal, modelled_cost, written_transforms
 from tvm_ext.layout.rewriting import place_layouts

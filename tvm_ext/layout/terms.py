@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base import numpy_moves
-from tvm_ext.base.graph import constant
+from tvm_ext.ir import numpy_moves
+from tvm_ext.ir.graph import constant
 from tvm_ext.layout.layouts import DYNAMIC, Layout, Piece, Shape, axis_names
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import tvm
 from tvm.tir.usmp.utils import BufferInfo, PoolAllocation
 
-from tvm_ext.base.graph import address
-from tvm_ext.memory.planning.packing import Box, pack
-from tvm_ext.memory.planning.program import ALIGNMENT
+from tvm_ext.ir.graph import address
+from tvm_ext.memory.packing import Box, pack
+from tvm_ext.memory.program import ALIGNMENT
 
 USMP_ALGORITHM = "tvm_ext"  # the value of the PassContext option "tir.usmp.custom_algorithm"
 

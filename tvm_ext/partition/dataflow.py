@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from tvm import relay
 
-from tvm_ext.base.graph import Graph, Kind, Node, address
-from tvm_ext.base.lets import let_values
+from tvm_ext.ir.graph import Graph, Kind, Node, address
+from tvm_ext.ir.lets import let_values
 from tvm_ext.partition.inline import BEGIN, END, composite_name
 from tvm_ext.partition.phases import Problem
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import tvm
 from tvm import relay
 
-from tvm_ext.base.graph import Graph, Kind, Node, address, is_sealed, same, with_body
-from tvm_ext.base.passes import rewrite_functions, typed, with_functions
+from tvm_ext.ir.graph import Graph, Kind, Node, address, is_sealed, same, with_body
+from tvm_ext.ir.passes import rewrite_functions, typed, with_functions
 
 BEGIN, END = "annotation.compiler_begin", "annotation.compiler_end"
 

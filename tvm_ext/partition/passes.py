@@ -8,10 +8,8 @@ from collections.abc import Iterator, Sequence
 import tvm
 from tvm import relay
 
-from tvm_ext.base import findings
-from tvm_ext.base.errors import Error, explained
-from tvm_ext.base.graph import Graph, with_body
-from tvm_ext.base.passes import (
+from tvm_ext.ir.graph import Graph, with_body
+from tvm_ext.ir.passes import (
     module_pass,
     open_functions,
     rewrite_functions,
@@ -25,6 +23,8 @@ from tvm_ext.partition.placement import Placement, Rules, place
 from tvm_ext.partition.regions import Region
 from tvm_ext.partition.rewrite import with_annotations, with_calls
 from tvm_ext.partition.targets import resolve, with_composites
+from tvm_ext.support import findings
+from tvm_ext.support.errors import Error, explained
 
 
 def Partition(
@@ -141,7 +141,7 @@ def _publish(placements: dict[relay.GlobalVar, Placement], symbols: dict[Region,
             names = {"name": symbols.get(region, ""), "function": function}
             regions.append(names | dataclasses.asdict(region.summary))
         host += [
-            {"op": n.op, "layer": findings.layer_name(n), "function": function, "reason": reason}
+            {"op": n.op, "layer": n.layer, "function": function, "reason": reason}
             for call in placement.graph.calls()
             if (reason := placement.host.get(call)) is not None
             for n in operators(call)

@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tvm_ext.base.errors import Error, explained
-from tvm_ext.base.graph import Graph, Node
+from tvm_ext.ir.graph import Graph, Node
 from tvm_ext.partition.connected import connected_regions, pieces
 from tvm_ext.partition.cost import Cost
 from tvm_ext.partition.dataflow import Scope, already_annotated, scopes
@@ -13,6 +12,7 @@ from tvm_ext.partition.inline import BEGIN, END
 from tvm_ext.partition.phases import fewest_regions
 from tvm_ext.partition.regions import Region
 from tvm_ext.partition.targets import Target
+from tvm_ext.support.errors import Error, explained
 
 # Sending calls back can let the rest group better. After so many rounds, refusals are final.
 _REGROUPINGS = 6

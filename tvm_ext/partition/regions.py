@@ -8,8 +8,7 @@ from functools import cached_property
 import tvm
 from tvm import relay
 
-from tvm_ext.base.findings import layer_name
-from tvm_ext.base.graph import Graph, Kind, Node, TensorType, address
+from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, address
 from tvm_ext.partition import cost
 from tvm_ext.partition.dataflow import leaves
 from tvm_ext.partition.inline import operators
@@ -94,7 +93,7 @@ class Region:
         for call in self.calls:
             if call not in self._operators:
                 self._operators[call] = [
-                    cost.Operator(str(n.op), layer_name(n), _work(n)) for n in operators(call)
+                    cost.Operator(str(n.op), n.layer, _work(n)) for n in operators(call)
                 ]
         return cost.Region(
             self.target.name,

@@ -5,7 +5,7 @@ from graphlib import TopologicalSorter
 
 from tvm import relay
 
-from tvm_ext.base.graph import Kind, Node
+from tvm_ext.ir.graph import Kind, Node
 from tvm_ext.partition.dataflow import leaves
 from tvm_ext.partition.inline import applied, composite_name
 from tvm_ext.partition.placement import Placement

@@ -9,11 +9,11 @@ from tvm.relay.op.contrib.register import get_pattern_table
 
 from tvm_ext import backends
 from tvm_ext.backends.backend import Backend, Match, Unsupported
-from tvm_ext.base.errors import Error, explained
-from tvm_ext.base.graph import Graph, Kind, Node, same, with_body
-from tvm_ext.base.passes import open_functions, rewrite_functions, typed, with_functions
+from tvm_ext.ir.graph import Graph, Kind, Node, same, with_body
+from tvm_ext.ir.passes import open_functions, rewrite_functions, typed, with_functions
 from tvm_ext.partition.dataflow import already_annotated
 from tvm_ext.partition.inline import applied, composite_name
+from tvm_ext.support.errors import Error, explained
 
 _HIDDEN = "tvm_ext_hidden.operator"
 _CHECK_REMEDY = "Make the check return False for what the back end cannot run."

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base.fixed_point import split_multiplier
-from tvm_ext.base.graph import constant
+from tvm_ext.ir.graph import constant
+from tvm_ext.support.fixed_point import split_multiplier
 
 
 def number(value: Any, dtype: str = "int32") -> relay.Constant:

@@ -9,8 +9,7 @@ import math
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base.fixed_point import split_multiplier
-from tvm_ext.base.graph import Kind, Node, TensorType
+from tvm_ext.ir.graph import Kind, Node, TensorType
 from tvm_ext.quantized import softmax, tables
 from tvm_ext.quantized.integers import (
     centred,
@@ -22,6 +21,7 @@ from tvm_ext.quantized.integers import (
     shifted,
 )
 from tvm_ext.quantized.site import Rule, Site, constants, dtype_of, is_8_bit, scalars
+from tvm_ext.support.fixed_point import split_multiplier
 
 _ADD_HEADROOM = 20  # bits that the operands of an addition gain before they are rescaled
 

@@ -3,9 +3,9 @@
 import tvm
 from tvm import relay
 
-from tvm_ext.base.graph import Graph, Kind, Node, address, same, with_body
-from tvm_ext.base.passes import module_pass, open_functions, registered, with_functions
-from tvm_ext.base.quantization import Arithmetic, arithmetic_of
+from tvm_ext.ir.graph import Graph, Kind, Node, address, same, with_body
+from tvm_ext.ir.passes import module_pass, open_functions, registered, with_functions
+from tvm_ext.ir.quantization import Arithmetic, arithmetic_of
 from tvm_ext.quantized import litert, onnx, products
 from tvm_ext.quantized.site import Rule, Site
 

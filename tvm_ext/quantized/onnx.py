@@ -2,7 +2,7 @@
 
 from tvm import relay
 
-from tvm_ext.base.graph import constant
+from tvm_ext.ir.graph import constant
 from tvm_ext.quantized.integers import saturated
 from tvm_ext.quantized.site import Rule, Site
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base.graph import Kind, Node, constant
+from tvm_ext.ir.graph import Kind, Node, constant
 from tvm_ext.quantized.integers import centred
 from tvm_ext.quantized.site import Rule, Site, is_8_bit, scalars
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base.graph import Kind, Node
+from tvm_ext.ir.graph import Kind, Node
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ import functools
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base import fixed_point
-from tvm_ext.base.graph import Kind, TensorType, constant
+from tvm_ext.ir.graph import Kind, TensorType, constant
 from tvm_ext.quantized import integers
 from tvm_ext.quantized.site import Site, dtype_of, is_8_bit, scalars
+from tvm_ext.support import fixed_point
 
 _DIFFERENCE_BITS = 5  # integer bits of the scaled distance from a row's maximum
 _SUM_BITS = 12  # integer bits of the sum of the exponentials

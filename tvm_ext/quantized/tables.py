@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base import fixed_point
-from tvm_ext.base.fixed_point import high_product, round_half_away, rounding_shift, saturate
-from tvm_ext.base.graph import constant
+from tvm_ext.ir.graph import constant
 from tvm_ext.quantized.integers import centred
 from tvm_ext.quantized.site import Rule, Site, is_8_bit, scalars
+from tvm_ext.support import fixed_point
+from tvm_ext.support.fixed_point import high_product, round_half_away, rounding_shift, saturate
 
 # (stored values, zero point, scale, the result's scale) -> results less their zero point
 Function = Callable[[np.ndarray, int, np.ndarray, np.ndarray], np.ndarray]

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from tvm_ext.base.text import spell_bytes, spell_seconds
 from tvm_ext.report.markup import Markup, tag
 from tvm_ext.report.tables import spell_layers
+from tvm_ext.support.text import spell_bytes, spell_seconds
 
 _LEFT, _TOP, _WIDTH, _HEIGHT = 90, 24, 990, 260
 _BOTTOM, _RIGHT = _TOP + _HEIGHT, _LEFT + _WIDTH

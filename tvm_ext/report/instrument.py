@@ -9,10 +9,10 @@ from typing import Any
 import tvm
 from rich.console import Console, Group
 
-from tvm_ext.base.errors import Error
-from tvm_ext.base.files import replacing
 from tvm_ext.report import page, tables
 from tvm_ext.report.recorder import Recorder
+from tvm_ext.support.errors import Error
+from tvm_ext.support.files import replacing
 
 _ROWS_PRINTED = 25
 

@@ -2,7 +2,7 @@
 
 import html
 
-from tvm_ext.base.text import printable
+from tvm_ext.support.text import printable
 
 
 class Markup(str):

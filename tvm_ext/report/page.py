@@ -2,12 +2,12 @@
 
 from importlib import resources
 
-from tvm_ext.base.text import spell_bytes, spell_seconds
 from tvm_ext.report import tables
 from tvm_ext.report.charts import draw_arena, draw_times
 from tvm_ext.report.graph_picture import draw_graph
 from tvm_ext.report.markup import Markup, joined, tag
 from tvm_ext.report.tables import Data, Table
+from tvm_ext.support.text import spell_bytes, spell_seconds
 
 _HEAD = (
     '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'

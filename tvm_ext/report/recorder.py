@@ -7,11 +7,11 @@ from typing import Any
 
 import tvm
 
-from tvm_ext.base import findings
-from tvm_ext.base.passes import PREFIX
+from tvm_ext.ir.passes import PREFIX
 from tvm_ext.report import structure
 from tvm_ext.report.snapshot import Snapshot
 from tvm_ext.report.verification import Verifier
+from tvm_ext.support import findings
 
 VERSION = 1
 

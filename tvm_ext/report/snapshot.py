@@ -5,8 +5,8 @@ from functools import cached_property
 import tvm
 from tvm import relay
 
-from tvm_ext.base import kernel_call
-from tvm_ext.base.graph import Graph, Kind, address
+from tvm_ext.ir import kernel_call
+from tvm_ext.ir.graph import Graph, Kind, address
 
 
 class Snapshot:

@@ -6,9 +6,8 @@ from typing import Any
 import tvm
 from tvm import relay
 
-from tvm_ext.base.findings import layer_name
-from tvm_ext.base.graph import Graph, Kind, Node, TensorType
-from tvm_ext.base.passes import typed
+from tvm_ext.ir.graph import Graph, Kind, Node, TensorType
+from tvm_ext.ir.passes import typed
 from tvm_ext.report.snapshot import Snapshot
 
 Entry = dict[str, Any]
@@ -42,7 +41,7 @@ def _operators(graph: Graph, functions: dict[str, relay.Function]) -> list[Entry
         entries.append(
             {
                 "op": op,
-                "layer": str(node.expr.name_hint) if node.kind is Kind.VAR else layer_name(node),
+                "layer": str(node.expr.name_hint) if node.kind is Kind.VAR else node.layer,
                 "dtype": tensor and tensor.dtype,
                 "shape": tensor and list(tensor.shape),
                 "layout": _layout(node, tensor, [entries[i] for i in inputs]),
@@ -114,7 +113,7 @@ def _unexplained(node: Node, size_bytes: int | None) -> Entry:
     else:
         kind = "a constant that was not folded" if source.kind is Kind.CONSTANT else "an input"
         cause, reason = user, f"{_name(user)} takes {new}, from {kind}"
-    layer = layer_name(cause)
+    layer = cause.layer
     return {"layer": layer, "from": old, "to": new, "size_bytes": size_bytes, "reason": reason}
 
 

@@ -11,9 +11,9 @@ from rich import box
 from rich.console import Group
 from rich.text import Text
 
-from tvm_ext.base.passes import PREFIX
-from tvm_ext.base.text import counted, printable, spell_bytes, spell_seconds
+from tvm_ext.ir.passes import PREFIX
 from tvm_ext.report.verification import CHANGED, SAME, UNTOUCHED
+from tvm_ext.support.text import counted, printable, spell_bytes, spell_seconds
 
 Data = dict[str, Any]
 _LETTERS_FOR_LAYERS = 50

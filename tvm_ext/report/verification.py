@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_ext.base.deviation import largest_error, proves_nothing, tolerance
-from tvm_ext.base.errors import Error, explained
-from tvm_ext.base.graph import TensorType
-from tvm_ext.base.passes import typed
-from tvm_ext.base.samples import input_types, sample_inputs
-from tvm_ext.base.values import as_module
-from tvm_ext.equivalence import evaluate
+from tvm_ext.checking.deviation import largest_error, proves_nothing, tolerance
+from tvm_ext.checking.equivalence import evaluate
+from tvm_ext.checking.samples import input_types, sample_inputs
+from tvm_ext.ir.graph import TensorType
+from tvm_ext.ir.modules import as_module
+from tvm_ext.ir.passes import typed
 from tvm_ext.report.snapshot import Snapshot
+from tvm_ext.support.errors import Error, explained
 
 UNTOUCHED, SAME, CHANGED = "module untouched", "same", "changed"
 

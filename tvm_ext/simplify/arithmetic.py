@@ -4,8 +4,8 @@ import numpy as np
 from tvm import relay
 from tvm.relay.dataflow_pattern import DFPattern, is_constant, wildcard
 
-from tvm_ext.base.graph import TensorType
-from tvm_ext.base.numpy_ops import NUMPY_DTYPES, fits_numpy
+from tvm_ext.ir.graph import TensorType
+from tvm_ext.ir.numpy_ops import NUMPY_DTYPES, fits_numpy
 from tvm_ext.simplify import terms
 from tvm_ext.simplify.rule import Rule, call_of
 from tvm_ext.simplify.terms import Term

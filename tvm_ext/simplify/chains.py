@@ -5,7 +5,7 @@ import re
 from tvm import relay
 from tvm.relay.dataflow_pattern import DFPattern, wildcard
 
-from tvm_ext.base.numpy_moves import RESHAPES, layout_axes, permutation
+from tvm_ext.ir.numpy_moves import RESHAPES, layout_axes, permutation
 from tvm_ext.simplify import element_order, terms
 from tvm_ext.simplify.element_order import Order
 from tvm_ext.simplify.rule import Rule, call_of

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import tvm
 from tvm import relay
 
-from tvm_ext.base.graph import Graph, Kind, Node, address
-from tvm_ext.base.lets import let_values
-from tvm_ext.base.passes import rewrite_functions
-from tvm_ext.base.static import is_static
+from tvm_ext.ir.graph import Graph, Kind, Node, address
+from tvm_ext.ir.lets import let_values
+from tvm_ext.ir.passes import rewrite_functions
+from tvm_ext.ir.static import is_static
 from tvm_ext.simplify import terms
 from tvm_ext.simplify.folding import Folder
 from tvm_ext.simplify.inlining import used_by_callees

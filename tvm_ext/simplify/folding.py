@@ -6,14 +6,14 @@ import numpy as np
 import tvm
 from tvm import relay
 
-from tvm_ext.base import stock
-from tvm_ext.base.graph import Graph, Kind, Node, TensorType, Type
-from tvm_ext.base.numpy_math import DIVISIONS
-from tvm_ext.base.numpy_ops import Value, evaluate_call, fits_numpy
-from tvm_ext.base.static import is_static
+from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, Type
+from tvm_ext.ir.numpy_math import DIVISIONS
+from tvm_ext.ir.numpy_ops import Value, evaluate_call, fits_numpy
+from tvm_ext.ir.static import is_static
 from tvm_ext.simplify import terms
 from tvm_ext.simplify.effects import is_pure
 from tvm_ext.simplify.terms import Term
+from tvm_ext.support import stock
 
 # A result of up to this many elements is small, whatever it is made from.
 SMALL_ELEMENTS = 1024

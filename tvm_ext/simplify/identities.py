@@ -3,7 +3,7 @@
 import numpy as np
 from tvm.relay.dataflow_pattern import DFPattern, is_constant, wildcard
 
-from tvm_ext.base.numpy_moves import RESHAPES, permutation, slices
+from tvm_ext.ir.numpy_moves import RESHAPES, permutation, slices
 from tvm_ext.simplify.rule import Rule, call_of
 from tvm_ext.simplify.terms import Term
 

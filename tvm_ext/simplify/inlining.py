@@ -3,9 +3,9 @@
 import tvm
 from tvm import relay
 
-from tvm_ext.base.graph import Graph, Kind, Node, address, is_sealed, same
-from tvm_ext.base.lets import let_values
-from tvm_ext.base.passes import open_functions, rewrite_functions
+from tvm_ext.ir.graph import Graph, Kind, Node, address, is_sealed, same
+from tvm_ext.ir.lets import let_values
+from tvm_ext.ir.passes import open_functions, rewrite_functions
 from tvm_ext.simplify.effects import is_stateful
 
 _with_fresh_variables = tvm.get_global_func("relay._transform.dedup")

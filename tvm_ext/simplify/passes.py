@@ -6,9 +6,8 @@ from collections.abc import Callable
 import tvm
 from tvm import relay
 
-from tvm_ext.base import findings
-from tvm_ext.base.graph import read_type
-from tvm_ext.base.passes import (
+from tvm_ext.ir.graph import read_type
+from tvm_ext.ir.passes import (
     PREFIX,
     module_pass,
     open_functions,
@@ -16,11 +15,12 @@ from tvm_ext.base.passes import (
     typed,
     with_functions,
 )
-from tvm_ext.base.static import is_static
+from tvm_ext.ir.static import is_static
 from tvm_ext.simplify import arithmetic, chains, identities, inference, scales, tuples
 from tvm_ext.simplify.engine import Rewrites
 from tvm_ext.simplify.inlining import flatten
 from tvm_ext.simplify.pooling import PoolBeforePointwise
+from tvm_ext.support import findings
 
 NO_OPS = (*identities.RULES, *tuples.RULES, *chains.RULES)
 

@@ -4,7 +4,7 @@ import math
 
 from tvm.relay.dataflow_pattern import DFPattern
 
-from tvm_ext.base.graph import TensorType
+from tvm_ext.ir.graph import TensorType
 from tvm_ext.simplify.linear import Linear
 from tvm_ext.simplify.rule import Rule, call_of
 from tvm_ext.simplify.terms import Term

@@ -14,7 +14,7 @@ import tvm
 from tvm import relay
 from tvm.relay import dataflow_pattern as patterns
 
-from tvm_ext.base.graph import Graph, Kind, Node
+from tvm_ext.ir.graph import Graph, Kind, Node
 from tvm_ext.simplify.terms import Term, to_relay
 
 Root = str | Kind  # an operator's name, or the kind of any other term

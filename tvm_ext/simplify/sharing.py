@@ -8,8 +8,8 @@ import numpy as np
 import tvm
 from tvm import relay
 
-from tvm_ext.base.graph import Graph, Kind, Node, address
-from tvm_ext.base.numpy_moves import RESHAPES
+from tvm_ext.ir.graph import Graph, Kind, Node, address
+from tvm_ext.ir.numpy_moves import RESHAPES
 from tvm_ext.simplify.effects import is_pure
 from tvm_ext.simplify.terms import Term
 

@@ -15,10 +15,10 @@ import numpy as np
 import tvm
 from tvm import relay
 
-from tvm_ext.base import graph
-from tvm_ext.base.graph import Kind, Node, TensorType, Type
-from tvm_ext.base.numpy_ops import Value, fits_numpy
-from tvm_ext.base.static import is_static
+from tvm_ext.ir import graph
+from tvm_ext.ir.graph import Kind, Node, TensorType, Type
+from tvm_ext.ir.numpy_ops import Value, fits_numpy
+from tvm_ext.ir.static import is_static
 
 
 @dataclass(eq=False, repr=False)

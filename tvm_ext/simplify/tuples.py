@@ -2,8 +2,8 @@
 
 from tvm.relay.dataflow_pattern import DFPattern, is_tuple, is_tuple_get_item
 
-from tvm_ext.base.graph import Kind, TensorType
-from tvm_ext.base.numpy_moves import slices
+from tvm_ext.ir.graph import Kind, TensorType
+from tvm_ext.ir.numpy_moves import slices
 from tvm_ext.simplify import terms
 from tvm_ext.simplify.rule import Rule, call_of
 from tvm_ext.simplify.terms import Term

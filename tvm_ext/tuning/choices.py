@@ -8,10 +8,10 @@ from collections.abc import Iterable
 import tvm
 from tvm.target import Target
 
-from tvm_ext.base import findings
-from tvm_ext.base.errors import Error
 from tvm_ext.kernels import Cpu
 from tvm_ext.kernels.loops.kernel import Kernel, Schedule
+from tvm_ext.support import findings
+from tvm_ext.support.errors import Error
 from tvm_ext.tuning import records
 from tvm_ext.tuning.records import Record, Settings, Trial, Verdict, digest
 from tvm_ext.tuning.standings import Standings

@@ -11,7 +11,7 @@ from pathlib import Path
 import tvm
 from tvm import rpc
 
-from tvm_ext.base.errors import Error, explained
+from tvm_ext.support.errors import Error, explained
 from tvm_ext.tuning.worker import Step
 
 QUEUE_SECONDS = 120.0  # others may be using the boards

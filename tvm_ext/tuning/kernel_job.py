@@ -8,12 +8,12 @@ import tvm
 from tvm.relay.backend import Runtime
 from tvm.target import Target
 
-from tvm_ext.base.graph import TensorType
-from tvm_ext.base.target import resolve_target
+from tvm_ext.codegen.bodies import Body
+from tvm_ext.codegen.llvm import Entry, Pointer, compile_entries
+from tvm_ext.ir.graph import TensorType
 from tvm_ext.kernels.loops.kernel import Kernel, Schedule
 from tvm_ext.kernels.selection import lower
-from tvm_ext.memory.bodies import Body
-from tvm_ext.memory.codegen import Entry, Pointer, compile_entries
+from tvm_ext.support.target import resolve_target
 from tvm_ext.tuning import stopwatch
 from tvm_ext.tuning.devices import QUEUE_SECONDS, Device, Farm
 from tvm_ext.tuning.timing import FEWEST_ROUNDS, agree, sample, take_turns

@@ -11,7 +11,7 @@ import tvm
 from tvm.contrib import graph_executor
 from tvm.relay.backend.executor_factory import GraphExecutorFactoryModule
 
-from tvm_ext.base.graph import TensorType
+from tvm_ext.ir.graph import TensorType
 from tvm_ext.tuning.devices import QUEUE_SECONDS, Device, Farm
 from tvm_ext.tuning.timing import agree, sample, take_turns
 from tvm_ext.tuning.worker import Step

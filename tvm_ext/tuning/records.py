@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tvm_ext.base.errors import Error
+from tvm_ext.support.errors import Error
 
 VERSION = 1
 _MARK = "tvm_ext_records"

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ext.base.errors import import_extra
+from tvm_ext.support.errors import import_extra
 from tvm_ext.tuning.records import Settings
 from tvm_ext.tuning.standings import Standings
 

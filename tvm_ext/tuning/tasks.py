@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import tvm
 
-from tvm_ext.base.graph import Graph, Kind, Node, TensorType
+from tvm_ext.ir.graph import Graph, Kind, Node, TensorType
 from tvm_ext.kernels import Cpu
 from tvm_ext.kernels.fusion.cover import cover
 from tvm_ext.kernels.fusion.groups import Fused

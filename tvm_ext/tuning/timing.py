@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tvm_ext.base.graph import TensorType
-from tvm_ext.base.values import random_array
+from tvm_ext.ir.graph import TensorType
+from tvm_ext.ir.modules import random_array
 
 FEWEST_ROUNDS = 5
 _TOLERANCE = 1e-3  # of the largest value

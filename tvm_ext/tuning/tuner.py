@@ -14,11 +14,11 @@ import tvm
 from tvm.relay.backend.executor_factory import GraphExecutorFactoryModule
 from tvm.target import Target, codegen
 
-from tvm_ext.base.errors import Error, import_extra
-from tvm_ext.base.graph import TensorType, read_type
-from tvm_ext.base.static import obstacle_to_graph_executor
+from tvm_ext.ir.graph import TensorType, read_type
+from tvm_ext.ir.static import obstacle_to_graph_executor
 from tvm_ext.kernels import Cpu
 from tvm_ext.kernels.selection import Chooser
+from tvm_ext.support.errors import Error, import_extra
 from tvm_ext.tuning import records
 from tvm_ext.tuning.choices import Knowledge, require_path, variants_of
 from tvm_ext.tuning.devices import Farm, survey

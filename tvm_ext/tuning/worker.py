@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from multiprocessing import connection
 from typing import Any
 
-from tvm_ext.base.errors import Error, summarize
+from tvm_ext.support.errors import Error, summarize
 
 _START_SECONDS = 120.0
 _SERVE = "import sys; from tvm_ext.tuning.worker import serve; serve(*map(int, sys.argv[1:]))"

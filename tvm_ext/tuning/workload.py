@@ -10,8 +10,8 @@ from typing import Any
 import tvm
 from tvm.target import Target
 
-from tvm_ext.base.graph import Graph, TensorType
-from tvm_ext.base.passes import open_functions
+from tvm_ext.ir.graph import Graph, TensorType
+from tvm_ext.ir.passes import open_functions
 from tvm_ext.kernels import Cpu
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.loops.attention import Attention

@@ -10,8 +10,8 @@ from tvm_ext.backends.dnnl.layers import read_layer
 from tvm_ext.backends.dnnl.library import installed_path
 from tvm_ext.backends.dnnl.primitives import LayerWriter
 from tvm_ext.backends.dnnl.program import Program, Tensor
-from tvm_ext.base.errors import Error
-from tvm_ext.base.graph import Kind, Node
+from tvm_ext.ir.graph import Kind, Node
+from tvm_ext.support.errors import Error
 
 
 class Dnnl(Backend):

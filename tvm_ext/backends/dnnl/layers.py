@@ -12,7 +12,7 @@ from tvm_ext.backends.backend import (
     require,
     static_tensor,
 )
-from tvm_ext.base.graph import Node
+from tvm_ext.ir.graph import Node
 
 Axes = tuple[int, ...]
 _RANKS = range(1, 7)

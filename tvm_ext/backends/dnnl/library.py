@@ -4,7 +4,7 @@ import importlib.metadata
 from pathlib import Path
 
 from tvm_ext.backends.dnnl.assembly import Cell, Module, Routine, Word
-from tvm_ext.base.errors import Error
+from tvm_ext.support.errors import Error
 
 # The values of the enumerations in dnnl_types.h.
 CPU, F32, ANY_FORMAT, INFERENCE, DIRECT, USER_SCRATCHPAD, IN_ORDER = 1, 3, 1, 96, 1, 1, 1

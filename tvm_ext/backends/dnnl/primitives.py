@@ -7,7 +7,7 @@ from tvm_ext.backends.dnnl import layers
 from tvm_ext.backends.dnnl import library as api
 from tvm_ext.backends.dnnl.assembly import Cell, Word
 from tvm_ext.backends.dnnl.program import Program, Tensor, plain_strides
-from tvm_ext.base.graph import Node
+from tvm_ext.ir.graph import Node
 
 
 class LayerWriter:

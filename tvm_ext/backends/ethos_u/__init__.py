@@ -12,8 +12,8 @@ from tvm_ext.backends.ethos_u.flatbuffer import border_names, results_on_cpu, se
 from tvm_ext.backends.ethos_u.layers import read_layer
 from tvm_ext.backends.ethos_u.model import Model, Tensor, to_model
 from tvm_ext.backends.ethos_u.reference import compile_reference
-from tvm_ext.base.errors import Error
-from tvm_ext.base.graph import Node
+from tvm_ext.ir.graph import Node
+from tvm_ext.support.errors import Error
 
 
 class EthosU(Backend):

@@ -18,7 +18,7 @@ from tvm_ext.backends.backend import (
     require,
     static_tensor,
 )
-from tvm_ext.base.graph import Kind, Node
+from tvm_ext.ir.graph import Kind, Node
 
 FULL_RANGE = (-128, 127)
 _RANKS = range(1, 5)

@@ -13,9 +13,8 @@ from tvm import relay
 
 from tvm_ext.backends.backend import walk_region
 from tvm_ext.backends.ethos_u.layers import FULL_RANGE, Layer, Operand, Quantization, read_layer
-from tvm_ext.base.findings import layer_name
-from tvm_ext.base.fixed_point import round_half_away
-from tvm_ext.base.graph import Kind, Node
+from tvm_ext.ir.graph import Kind, Node
+from tvm_ext.support.fixed_point import round_half_away
 
 _FUSES_ACTIVATION = {
     *("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "AVERAGE_POOL_2D", "MAX_POOL_2D"),
@@ -104,7 +103,7 @@ class _Writer:
             shape = tuple((data.shape + widths.sum(axis=1)).tolist())
             data = self._apply("PAD", (data, self._constant(widths)), shape, data.scale)
         result = self._clipped(layer, (data, *others), call.tensor.shape)
-        if name := next(filter(None, map(layer_name, reversed(nodes))), None):
+        if name := next(filter(None, (n.layer for n in reversed(nodes))), None):
             result.name = self.tensor(name, ()).name
         return result
 

@@ -8,11 +8,11 @@ from tvm import relay, te
 from tvm.relay.backend.te_compiler import select_implementation
 
 from tvm_ext.backends.backend import walk_region
-from tvm_ext.base import stock
-from tvm_ext.base.graph import Graph, Kind, Node, address
-from tvm_ext.base.passes import typed
-from tvm_ext.base.quantization import Arithmetic, with_arithmetic
+from tvm_ext.ir.graph import Graph, Kind, Node, address
+from tvm_ext.ir.passes import typed
+from tvm_ext.ir.quantization import Arithmetic, with_arithmetic
 from tvm_ext.quantized import LowerQuantized
+from tvm_ext.support import stock
 
 
 def compile_reference(region: relay.Function, host: tvm.target.Target) -> tvm.runtime.Module:

@@ -8,7 +8,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tvm_ext.base.errors import Error, explained, import_extra
+from tvm_ext.support.errors import Error, explained, import_extra
 
 DEFAULT_ACCELERATOR = "ethos-u55-128"
 MEMORY_MODE = "Shared_Sram"

@@ -7,17 +7,17 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tvm
 
-from tvm_ext.base import findings
-from tvm_ext.base.deviation import largest_error
-from tvm_ext.base.errors import Error
-from tvm_ext.base.samples import input_types, sample_inputs
-from tvm_ext.base.target import resolve_target
-from tvm_ext.base.text import spell_bytes, spell_seconds
+from tvm_ext.checking.deviation import largest_error
+from tvm_ext.checking.samples import input_types, sample_inputs
 from tvm_ext.cli import building, timing
 from tvm_ext.cli.arrays import read_inputs
 from tvm_ext.cli.library import Library, is_library
 from tvm_ext.cli.terminal import Terminal
 from tvm_ext.report import Report, Table, kernel_table
+from tvm_ext.support import findings
+from tvm_ext.support.errors import Error
+from tvm_ext.support.target import resolve_target
+from tvm_ext.support.text import spell_bytes, spell_seconds
 
 _FOR_MODELS = ("target", "shape", "backend", "records", "memory_limit", "stock")
 

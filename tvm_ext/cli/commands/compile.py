@@ -6,19 +6,19 @@ from argparse import Namespace
 from pathlib import Path
 
 from tvm_ext.backends import region_table, writing_regions
-from tvm_ext.base.errors import Error
-from tvm_ext.base.files import replacing
-from tvm_ext.base.samples import input_types, sample_inputs
-from tvm_ext.base.target import resolve_target
-from tvm_ext.base.text import spell_bytes
+from tvm_ext.checking.equivalence import Mismatch
+from tvm_ext.checking.samples import input_types, sample_inputs
 from tvm_ext.cli.arrays import listed, read_inputs
 from tvm_ext.cli.building import build_ours, check_outputs, load_model, obstacle_to_target
 from tvm_ext.cli.checking import check
 from tvm_ext.cli.library import Library
 from tvm_ext.cli.linking import export, find_linker
 from tvm_ext.cli.terminal import Terminal
-from tvm_ext.equivalence import Mismatch
 from tvm_ext.report import Report, Table
+from tvm_ext.support.errors import Error
+from tvm_ext.support.files import replacing
+from tvm_ext.support.target import resolve_target
+from tvm_ext.support.text import spell_bytes
 
 
 def run(options: Namespace, terminal: Terminal) -> None:

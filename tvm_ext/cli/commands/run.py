@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tvm_ext.base.errors import Error
 from tvm_ext.cli.arrays import listed, read_inputs, spelled, write_outputs
 from tvm_ext.cli.building import check_outputs
 from tvm_ext.cli.library import Library
 from tvm_ext.cli.terminal import Terminal
+from tvm_ext.support.errors import Error
 
 _VALUES_SHOWN = 12
 

@@ -2,11 +2,11 @@
 
 from argparse import Namespace
 
-from tvm_ext.base.errors import Error
-from tvm_ext.base.target import resolve_target
 from tvm_ext.cli.building import load_model, obstacle_to_target
 from tvm_ext.cli.terminal import Terminal
 from tvm_ext.pipeline import tune
+from tvm_ext.support.errors import Error
+from tvm_ext.support.target import resolve_target
 
 
 def run(options: Namespace, terminal: Terminal) -> None:

@@ -9,8 +9,6 @@ from typing import Any
 import onnx
 from tvm import relay
 
-from tvm_ext.base.errors import Error
-from tvm_ext.base.quantization import Arithmetic, with_arithmetic
 from tvm_ext.frontend import limits, shapes
 from tvm_ext.frontend.errors import Unsupported, refuse_operators
 from tvm_ext.frontend.from_onnx import functions, operators
@@ -18,6 +16,8 @@ from tvm_ext.frontend.from_onnx.node import Converter, Node, Value
 from tvm_ext.frontend.from_onnx.operators import Opsets
 from tvm_ext.frontend.from_onnx.storage import dtype_name, read_tensor
 from tvm_ext.frontend.tensor import Tensor, function, layer
+from tvm_ext.ir.quantization import Arithmetic, with_arithmetic
+from tvm_ext.support.errors import Error
 
 Scope = MutableMapping[str, Value]
 

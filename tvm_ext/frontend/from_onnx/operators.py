@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import onnx
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend.from_onnx import converters, functions
 from tvm_ext.frontend.from_onnx.node import AUDITED_OPSET, Converter
+from tvm_ext.support.errors import Error
 
 Opsets = Mapping[str, int]
 

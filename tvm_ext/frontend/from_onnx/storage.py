@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend import limits
 from tvm_ext.frontend.errors import Refusal
 from tvm_ext.frontend.tensor import Tensor
+from tvm_ext.support.errors import Error
 
 
 def parse(content: bytes) -> onnx.ModelProto:

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base.errors import Error
-from tvm_ext.base.quantization import Arithmetic, with_arithmetic
 from tvm_ext.frontend import limits, shapes
 from tvm_ext.frontend.errors import Unsupported, refuse_operators
 from tvm_ext.frontend.from_tflite import scales
 from tvm_ext.frontend.from_tflite.converters import QUANTIZED, REAL, SELECTING
 from tvm_ext.frontend.from_tflite.storage import Model, Operator, Slot
 from tvm_ext.frontend.tensor import Tensor, function, layer
+from tvm_ext.ir.quantization import Arithmetic, with_arithmetic
+from tvm_ext.support.errors import Error
 
 
 def convert(content: bytes, given: Mapping[str, Sequence[int]]) -> relay.Function:

@@ -3,11 +3,11 @@
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base.fixed_point import round_half_away
 from tvm_ext.frontend import arrays
 from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_tflite.storage import Operator, Slot
 from tvm_ext.frontend.tensor import Tensor, emit
+from tvm_ext.support.fixed_point import round_half_away
 
 NO_ACTIVATION, RELU, RELU_N1_TO_1, RELU6, TANH = range(5)  # the schema's ActivationFunctionType
 BOUNDS = {RELU: (0, np.inf), RELU_N1_TO_1: (-1, 1), RELU6: (0, 6)}

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import tflite
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend import limits
 from tvm_ext.frontend.errors import Unsupported
+from tvm_ext.support.errors import Error
 
 
 def _names(enumeration: type) -> dict[int, str]:

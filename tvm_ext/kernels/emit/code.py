@@ -13,7 +13,7 @@ import numpy as np
 import tvm
 from tvm import tir
 
-from tvm_ext.base.graph import TensorType
+from tvm_ext.ir.graph import TensorType
 from tvm_ext.kernels.cpu import LINE_BYTES
 
 Value: TypeAlias = tir.PrimExpr

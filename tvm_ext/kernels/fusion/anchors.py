@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_ext.base.graph import Kind, Node, TensorType
+from tvm_ext.ir.graph import Kind, Node, TensorType
 from tvm_ext.kernels.emit.code import ceil_div
 from tvm_ext.kernels.emit.view import Broadcasting, Slicing, Transposing
 from tvm_ext.kernels.fusion.moves import Moves, relayout

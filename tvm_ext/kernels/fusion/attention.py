@@ -1,6 +1,6 @@
 """Recognising batch_matmul -> elementwise -> softmax -> batch_matmul."""
 
-from tvm_ext.base.graph import Node
+from tvm_ext.ir.graph import Node
 from tvm_ext.kernels.cpu import Cpu
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.steps import LITERAL, LOAD, Step

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from tvm_ext.base.graph import Graph, Node
+from tvm_ext.ir.graph import Graph, Node
 from tvm_ext.kernels.cpu import Cpu
 from tvm_ext.kernels.fusion.attention import attention_kernel
 from tvm_ext.kernels.fusion.formulas import Declined

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tvm_ext.base.graph import Kind, Node
+from tvm_ext.ir.graph import Kind, Node
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.steps import ANCHOR, LITERAL, LOAD, Step
 from tvm_ext.kernels.emit.view import Broadcasting, View, moved

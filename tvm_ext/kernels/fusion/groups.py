@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tvm_ext.base.graph import Graph, Kind, Node
+from tvm_ext.ir.graph import Graph, Kind, Node
 from tvm_ext.kernels.fusion.anchors import Anchor, Weights, read_anchor
 from tvm_ext.kernels.fusion.formulas import MOST_MEMBERS, Operands
 from tvm_ext.kernels.fusion.moves import RESHAPES, read_moves

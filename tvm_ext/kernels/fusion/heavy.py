@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tvm_ext.base.graph import Node
+from tvm_ext.ir.graph import Node
 from tvm_ext.kernels.cpu import KIB, Cpu
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.fusion.anchors import Contracting, Weights, Windowed

@@ -2,7 +2,7 @@
 
 import math
 
-from tvm_ext.base.graph import Node
+from tvm_ext.ir.graph import Node
 from tvm_ext.kernels.cpu import Cpu
 from tvm_ext.kernels.emit.steps import REDUCE
 from tvm_ext.kernels.emit.view import moved

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from tvm_ext.base.graph import Kind, Node, TensorType
+from tvm_ext.ir.graph import Kind, Node, TensorType
 from tvm_ext.kernels.emit.view import Broadcasting, Move, Shape, Slicing, Transposing
 
 Moves = tuple[Move, ...]

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from tvm_ext.base.graph import Kind, Node, TensorType
+from tvm_ext.ir.graph import Kind, Node, TensorType
 from tvm_ext.kernels.emit.formula import SIMPLE
 from tvm_ext.kernels.emit.steps import REDUCE
 from tvm_ext.kernels.emit.view import Broadcasting, Shape

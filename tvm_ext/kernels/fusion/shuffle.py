@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ext.base.graph import Kind, Node, TensorType, Type
-from tvm_ext.base.numpy_ops import evaluate_call
+from tvm_ext.ir.graph import Kind, Node, TensorType, Type
+from tvm_ext.ir.numpy_ops import evaluate_call
 from tvm_ext.kernels.cpu import Cpu
 from tvm_ext.kernels.fusion.formulas import Declined, Operands
 from tvm_ext.kernels.fusion.groups import Fused, Groups

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base.graph import TensorType, constant
-from tvm_ext.base.numpy_math import DIVISIONS
-from tvm_ext.base.numpy_ops import evaluate_call
+from tvm_ext.ir.graph import TensorType, constant
+from tvm_ext.ir.numpy_math import DIVISIONS
+from tvm_ext.ir.numpy_ops import evaluate_call
 from tvm_ext.layout.dataflow import Operation, Value
 from tvm_ext.layout.layouts import DYNAMIC, Layout, Shape
 from tvm_ext.layout.terms import Placed, Term

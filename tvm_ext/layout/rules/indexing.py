@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base import numpy_moves
+from tvm_ext.ir import numpy_moves
 from tvm_ext.layout.dataflow import Operation
 from tvm_ext.layout.layouts import Layout
 from tvm_ext.layout.terms import Placed

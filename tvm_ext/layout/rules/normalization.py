@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tvm import relay
 
-from tvm_ext.base.graph import constant
+from tvm_ext.ir.graph import constant
 from tvm_ext.layout.dataflow import Operation
 from tvm_ext.layout.layouts import Layout
 from tvm_ext.layout.variants import (

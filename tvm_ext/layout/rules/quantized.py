@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import tvm
 from tvm import relay
 
-from tvm_ext.base.graph import Graph
-from tvm_ext.base.passes import open_functions
-from tvm_ext.base.quantization import Arithmetic, arithmetic_of
+from tvm_ext.ir.graph import Graph
+from tvm_ext.ir.passes import open_functions
+from tvm_ext.ir.quantization import Arithmetic, arithmetic_of
 from tvm_ext.layout.dataflow import Operation, Value
 from tvm_ext.layout.layouts import Layout
 from tvm_ext.layout.rules.elementwise import aligned, broadcast_axes

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base.graph import constant
-from tvm_ext.base.numpy_math import reduced_axes
+from tvm_ext.ir.graph import constant
+from tvm_ext.ir.numpy_math import reduced_axes
 from tvm_ext.layout.dataflow import Operation
 from tvm_ext.layout.layouts import Layout
 from tvm_ext.layout.terms import Placed

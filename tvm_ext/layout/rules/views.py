@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tvm import relay
 
-from tvm_ext.base.numpy_moves import RESHAPES, permutation
+from tvm_ext.ir.numpy_moves import RESHAPES, permutation
 from tvm_ext.layout.dataflow import Operation
 from tvm_ext.layout.layouts import DYNAMIC, Layout, Shape, letters_of
 from tvm_ext.layout.terms import Placed

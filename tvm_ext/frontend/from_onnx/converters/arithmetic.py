@@ -6,13 +6,13 @@ import operator
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend import arrays
 from tvm_ext.frontend.arrays import where
 from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.node import Node, converts
 from tvm_ext.frontend.from_onnx.storage import dtype_name
 from tvm_ext.frontend.tensor import Tensor, emit, supported
+from tvm_ext.support.errors import Error
 
 _UNARY = {
     "BitwiseNot": relay.bitwise_not,

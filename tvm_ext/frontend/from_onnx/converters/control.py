@@ -4,11 +4,11 @@ import itertools
 
 import numpy as np
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend import arrays, limits
 from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.node import Node, Value, converts
 from tvm_ext.frontend.tensor import Tensor
+from tvm_ext.support.errors import Error
 
 
 @converts("If", exact_types=True)

@@ -5,10 +5,10 @@ import math
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend import arrays
 from tvm_ext.frontend.from_onnx.node import Node, converts
 from tvm_ext.frontend.tensor import Tensor, emit
+from tvm_ext.support.errors import Error
 
 _COMBINATIONS = {"none": "update", "add": "add", "mul": "mul", "max": "max", "min": "min"}
 

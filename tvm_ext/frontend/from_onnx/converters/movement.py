@@ -5,12 +5,12 @@ import math
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend import arrays, limits
 from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.node import Node, Value, converts
 from tvm_ext.frontend.from_onnx.storage import dtype_name
 from tvm_ext.frontend.tensor import Tensor, emit
+from tvm_ext.support.errors import Error
 
 
 @converts("Constant")

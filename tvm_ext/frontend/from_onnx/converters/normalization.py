@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from tvm import relay
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend import arrays
 from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.node import Node, converts
 from tvm_ext.frontend.tensor import Tensor, emit, emit_all
+from tvm_ext.support.errors import Error
 
 
 def _hardmax(x: relay.Expr, axis: int, extent: int, dtype: str) -> relay.Expr:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend import arrays, limits, resampling
 from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.node import Node, converts
 from tvm_ext.frontend.tensor import Tensor, emit
+from tvm_ext.support.errors import Error
 
 _ROUNDINGS = {
     "ceil": np.ceil,

@@ -8,8 +8,6 @@ import numpy as np
 import tflite
 from tvm import relay
 
-from tvm_ext.base.errors import Error
-from tvm_ext.base.fixed_point import round_half_away
 from tvm_ext.frontend import arrays, resampling
 from tvm_ext.frontend.convolutions import convolve_transposed, with_bias
 from tvm_ext.frontend.errors import Unsupported
@@ -18,6 +16,8 @@ from tvm_ext.frontend.from_tflite.storage import Operator
 from tvm_ext.frontend.from_tflite.table import QUANTIZED, REAL, SELECTING, converts
 from tvm_ext.frontend.tensor import Tensor, emit
 from tvm_ext.frontend.windows import Window
+from tvm_ext.support.errors import Error
+from tvm_ext.support.fixed_point import round_half_away
 
 
 def _window(op: Operator, x: Tensor, kernel: tuple[int, ...]) -> Window:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base import fixed_point
 from tvm_ext.frontend import arrays
 from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_tflite import scales
 from tvm_ext.frontend.from_tflite.storage import Operator
 from tvm_ext.frontend.from_tflite.table import QUANTIZED, REAL, converts
 from tvm_ext.frontend.tensor import Tensor, emit
+from tvm_ext.support import fixed_point
 
 # Where each group of operands starts; a group has one entry for each gate.
 _WEIGHTS, _RECURRENT, _BIAS, _NORM = 1, 5, 12, 20

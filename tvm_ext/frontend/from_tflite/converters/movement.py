@@ -3,12 +3,12 @@
 import numpy as np
 from tvm import relay
 
-from tvm_ext.base.errors import Error
 from tvm_ext.frontend import arrays, limits
 from tvm_ext.frontend.from_tflite import scales
 from tvm_ext.frontend.from_tflite.storage import Operator
 from tvm_ext.frontend.from_tflite.table import QUANTIZED, REAL, SELECTING, converts
 from tvm_ext.frontend.tensor import Tensor, emit
+from tvm_ext.support.errors import Error
 
 
 @converts(SELECTING, "DENSIFY")

@@ -7,13 +7,13 @@ from tvm import relay
 from tvm.relay.frontend import tflite as tvm_tflite
 from tvm.relay.frontend.tflite_flexbuffer import FlexBufferDecoder
 
-from tvm_ext.base.errors import Error
-from tvm_ext.base.graph import constant
 from tvm_ext.frontend import arrays
 from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_tflite.storage import Operator
 from tvm_ext.frontend.from_tflite.table import REAL, converts
 from tvm_ext.frontend.tensor import Tensor, emit_all
+from tvm_ext.ir.graph import constant
+from tvm_ext.support.errors import Error
 
 
 class _OneOperator(tvm_tflite.OperatorConverter):

@@ -1,1 +1,0 @@
-"""What every stage shares: errors, reading Relay graphs, and making passes."""

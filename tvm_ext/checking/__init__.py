@@ -1,0 +1,1 @@
+"""Whether results are right: inputs, references, and the comparison."""

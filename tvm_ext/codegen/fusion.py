@@ -1,0 +1,106 @@
+"""Legalising and fusing the stock operators of a graph, apart from the finished calls."""
+
+from dataclasses import dataclass
+
+import tvm
+from tvm import relay
+
+from tvm_ext.codegen.fusion_limit import with_fusion_limit
+from tvm_ext.ir import kernel_call
+from tvm_ext.ir.aliases import is_join
+from tvm_ext.ir.graph import Graph, Kind, Node, TensorType
+from tvm_ext.ir.passes import rewrite_functions, typed
+from tvm_ext.memory.program import ALIGNMENT
+from tvm_ext.support.target import triple
+
+_MATRIX_OPS = ("nn.conv2d", "nn.dense", "nn.matmul", "nn.batch_matmul")
+
+
+@dataclass(frozen=True)
+class Fused:
+    """The stock operators as one function, cut open at kernel calls and external calls.
+
+    Its parameters are the model's inputs and then the results of `finished`. Its result is a
+    tuple of the model's result and then each argument of `finished` that is no constant.
+    """
+
+    function: relay.Function
+    finished: list[Node]
+
+
+def callee(mod: tvm.IRModule, call: Node) -> relay.Function:
+    op = call.expr.op
+    return mod[op] if isinstance(op, relay.GlobalVar) else op
+
+
+def fuse(mod: tvm.IRModule, target: tvm.target.Target) -> Fused:
+    finished: list[Node] = []
+    results: list[relay.Var] = []
+    arguments: list[relay.Expr] = []
+    is_x86 = "x86" in triple(target)
+
+    def cut(node: Node, inputs: list[relay.Expr]) -> relay.Expr | None:
+        if node.kind is not Kind.CALL:
+            return None
+        if node.op == kernel_call.OP or (node.op is None and "Compiler" in callee(mod, node).attrs):
+            finished.append(node)
+            results.append(relay.Var(f"result_{len(results)}", node.expr.checked_type))
+            pairs = zip(node.inputs, inputs, strict=True)
+            arguments.extend(new for old, new in pairs if old.kind is not Kind.CONSTANT)
+            return results[-1]
+        return _prepare(mod, node, inputs, is_x86)
+
+    main = mod["main"]
+    body = relay.Tuple([Graph(main.body).rewrite(cut), *arguments])
+    stock = tvm.IRModule.from_expr(relay.Function([*main.params, *results], body))
+    with target:
+        stock = _legalize(relay.transform.InferType()(stock))
+        stock = typed(rewrite_functions(stock, with_fusion_limit))
+        stock = relay.transform.InferType()(relay.transform.FuseOps(_fusion_level())(stock))
+    return Fused(stock["main"], finished)
+
+
+def _fusion_level() -> int:
+    """Without fusion each operator still has to become a function, which level 0 does."""
+    context = tvm.transform.PassContext.current()
+    return 0 if "FuseOps" in list(context.disabled_pass) else context.opt_level
+
+
+def _prepare(
+    mod: tvm.IRModule, call: Node, inputs: list[relay.Expr], is_x86: bool
+) -> relay.Expr | None:
+    if call.op is None:
+        function = callee(mod, call)
+        if "Primitive" in function.attrs:
+            return relay.Call(function, inputs, span=call.expr.span)
+        return relay.bind(function.body, dict(zip(function.params, inputs, strict=True)))
+    if call.op == "on_device":
+        return inputs[0]
+    if is_x86 and call.op in _MATRIX_OPS and call.tensor.dtype == "int32":
+        # Stock's 8-bit x86 kernels saturate on AVX2, and abort LLVM 22 on VNNI.
+        narrow = [source.tensor.dtype in ("int8", "uint8") for source in call.inputs]
+        if all(narrow):
+            return call.with_inputs([relay.cast(operand, "int16") for operand in inputs])
+    if is_join(call) and call.inputs[0].kind is Kind.TUPLE and _has_aligned_pieces(call):
+        stop = relay.annotation.stop_fusion
+        return stop(call.with_inputs([relay.Tuple([stop(piece) for piece in inputs[0].fields])]))
+    return None
+
+
+def _has_aligned_pieces(join: Node) -> bool:
+    """Producers can then write into the result, which beats fusing the concatenate."""
+    pieces = [piece.type for piece in join.inputs[0].inputs[:-1]]
+    return all(isinstance(p, TensorType) and p.size_bytes % ALIGNMENT == 0 for p in pieces)
+
+
+def _legalize(stock: tvm.IRModule) -> tvm.IRModule:
+    before = len(Graph(stock["main"].body).calls())
+    for legalize in (
+        relay.qnn.transform.CanonicalizeOps(),
+        relay.transform.Legalize(),
+        relay.transform.SimplifyInference(),
+    ):
+        stock = relay.transform.InferType()(legalize(stock))
+    if len(Graph(stock["main"].body).calls()) == before:
+        return stock  # FoldConstant compiles each operator that it folds, so it is no free pass
+    return tvm.transform.Sequential([relay.transform.FoldConstant()])(stock)

@@ -1,0 +1,40 @@
+"""Keeping TVM's fused expressions small.
+
+TVM inlines a fused operator once for each read of it. Along a chain of operators that read their
+input twice, the expression doubles at every step, and lowering it never ends.
+"""
+
+from tvm import relay
+
+from tvm_ext.ir.graph import Graph, Kind, Node, TensorType
+
+_MOST_TERMS = 96
+# Any other operator counts as reading each input twice, as `isnan`, `sign` and `mod` do.
+_READ_ONCE = {
+    *("add", "subtract", "multiply", "divide", "negative", "maximum", "minimum", "clip", "cast"),
+    *("nn.bias_add", "nn.relu", "where", "concatenate", "left_shift", "right_shift"),
+    *("reshape", "squeeze", "expand_dims", "transpose", "layout_transform", "strided_slice"),
+}
+
+
+def is_injective(node: Node) -> bool:
+    pattern = node.expr.op.get_attr("TOpPattern") if node.op else None
+    return pattern is not None and pattern <= relay.op.OpPattern.INJECTIVE
+
+
+def with_fusion_limit(graph: Graph) -> relay.Expr:
+    """The graph with a `stop_fusion` after each operator whose inlined form has grown too large."""
+    terms: dict[Node, int] = {}
+
+    def limit(node: Node, inputs: list[relay.Expr]) -> relay.Expr | None:
+        is_call = node.kind is Kind.CALL
+        if not (is_injective(node) if is_call else node.kind in (Kind.TUPLE, Kind.ITEM)):
+            return None
+        reads = 2 if is_call and node.op not in _READ_ONCE else 1
+        total = 1 + reads * sum(terms.get(source, 0) for source in node.inputs)
+        if total > _MOST_TERMS and is_call and isinstance(node.type, TensorType):
+            return relay.annotation.stop_fusion(node.with_inputs(inputs))
+        terms[node] = total
+        return None
+
+    return graph.rewrite(limit)

@@ -1,0 +1,268 @@
+"""Reading a Relay module into the planner's program, with each distinct kernel lowered once."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import tvm
+from tvm import relay, tir
+from tvm.relay.backend import te_compiler
+
+from tvm_ext.codegen.bodies import Body, with_shapes
+from tvm_ext.codegen.fusion import callee, fuse
+from tvm_ext.codegen.fusion_limit import is_injective
+from tvm_ext.ir import kernel_call
+from tvm_ext.ir.aliases import is_join, view_offsets
+from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, Type, address, read_type
+from tvm_ext.memory.program import Compute, Join, Operation, Program, View
+from tvm_ext.support.errors import Error, explained
+
+Value = int | tuple["Value", ...]  # a tensor of the program, or a Relay tuple of them
+_NAME_LIMIT = 80
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A program, and what its tensors and operations stand for. Operations have unique names."""
+
+    program: Program
+    types: list[TensorType]
+    input_names: list[str]
+    weights: dict[int, tvm.nd.NDArray]
+    bodies: dict[str, Body]
+    regions: dict[str, relay.Function]
+    layers: dict[str, tuple[str, ...]]
+
+
+def lower(mod: tvm.IRModule, target: tvm.target.Target) -> Lowered:
+    # The compiler's cache is global, and its key leaves out the pass context and tuning logs.
+    te_compiler.get().clear()
+    try:
+        return _Reader(mod, target).read()
+    finally:
+        te_compiler.get().clear()
+
+
+def flatten(value: Value) -> Iterator[int]:
+    if isinstance(value, int):
+        yield value
+    else:
+        for member in value:
+            yield from flatten(member)
+
+
+@dataclass(frozen=True)
+class _StockKernel:
+    body: Body
+    arguments: list[int]  # the positions that the body reads; a tuple has fields that it may not
+    overwritable: tuple[int, ...]
+
+
+@dataclass
+class _Reader:
+    mod: tvm.IRModule
+    target: tvm.target.Target
+    types: list[TensorType] = field(default_factory=list)
+    operations: list[Operation] = field(default_factory=list)
+    weights: dict[int, tvm.nd.NDArray] = field(default_factory=dict)
+    bodies: dict[str, Body] = field(default_factory=dict)
+    regions: dict[str, relay.Function] = field(default_factory=dict)
+    layers: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    _name_counts: dict[str, int] = field(default_factory=dict)
+    _weights_by_checksum: dict[tuple, list[tuple[int, np.ndarray]]] = field(default_factory=dict)
+    _our_kernels: dict[str, Body] = field(default_factory=dict)
+    _stock_kernels: dict[int, _StockKernel] = field(default_factory=dict)
+
+    def read(self) -> Lowered:
+        fused = fuse(self.mod, self.target)
+        names = [str(var.name_hint) for var in self.mod["main"].params]
+        parameters = [self._new(read_type(var.checked_type)) for var in fused.function.params]
+        graph = Graph(fused.function.body)
+        results = self._read_graph(graph, fused.function, parameters)
+        assert isinstance(results, tuple)
+        arguments = iter(results[1:])
+        for call, result in zip(fused.finished, parameters[len(names) :], strict=True):
+            values = (
+                self._weight(n) if n.kind is Kind.CONSTANT else next(arguments) for n in call.inputs
+            )
+            self._finished_call(call, tuple(flatten(tuple(values))), tuple(flatten(result)))
+        outputs = tuple(flatten(results[0]))
+        program = Program(
+            sizes=tuple(tensor.size_bytes for tensor in self.types),
+            types=tuple(self.types),
+            inputs=tuple(flatten(tuple(parameters[: len(names)]))),
+            constants=tuple(self.weights),
+            outputs=outputs,
+            operations=_in_order_of_need(self.operations, outputs),
+        )
+        return Lowered(
+            program, self.types, names, self.weights, self.bodies, self.regions, self.layers
+        )
+
+    def _new(self, value_type: Type) -> Value:
+        if isinstance(value_type, tuple):
+            return tuple(self._new(member) for member in value_type)
+        assert value_type is not None
+        return self._tensor(value_type)
+
+    def _tensor(self, tensor_type: TensorType) -> int:
+        self.types.append(tensor_type)
+        return len(self.types) - 1
+
+    def _name(self, wish: str, layers: Sequence[str]) -> str:
+        name = stem = re.sub(r"\W", "_", wish, flags=re.ASCII)[:_NAME_LIMIT]
+        while name in self.layers:
+            self._name_counts[stem] = self._name_counts.get(stem, 0) + 1
+            name = f"{stem}_{self._name_counts[stem]}"
+        self.layers[name] = tuple(dict.fromkeys(filter(None, layers)))
+        return name
+
+    def _weight(self, constant: Node) -> int:
+        data = constant.expr.data
+        tensor_type = TensorType(tuple(data.shape), str(data.dtype))
+        raw = constant.value.reshape(-1).view(np.uint8)
+        similar = self._weights_by_checksum.setdefault((tensor_type, zlib.crc32(raw.data)), [])
+        for tensor, other in similar:
+            if np.array_equal(raw, other):
+                return tensor
+        tensor = self._tensor(tensor_type)
+        self.weights[tensor] = data
+        similar.append((tensor, raw))
+        return tensor
+
+    def _read_graph(self, graph: Graph, function: relay.Function, bound: Sequence[Value]) -> Value:
+        variables = dict(zip(map(address, function.params), bound, strict=True))
+        values: dict[Node, Value] = {}
+        for node in graph.nodes:
+            inputs = tuple(values[source] for source in node.inputs)
+            if node.kind is Kind.VAR:
+                values[node] = variables[address(node.expr)]
+            elif node.kind is Kind.CONSTANT:
+                values[node] = self._weight(node)
+            elif node.kind is Kind.TUPLE:
+                values[node] = inputs
+            elif node.kind is Kind.ITEM:
+                assert isinstance(inputs[0], tuple)
+                values[node] = inputs[0][node.index]
+            elif node.op is None:
+                values[node] = self._fused_call(node, inputs)
+            else:
+                values[node] = self._view_or_join(node, inputs[0])
+        return values[graph.result]
+
+    def _view_or_join(self, call: Node, data: Value) -> Value:
+        assert call.op is not None
+        result, layers = self._new(call.type), [call.layer]
+        if (offsets := view_offsets(call)) is None:
+            if not is_join(call):
+                raise Error(f"TVM has no kernel for {call.op}. Remove it from the module.")
+            name = self._name(call.op, layers)
+            self.operations.append(Join(name, tuple(flatten(data)), *flatten(result)))
+        else:
+            (source,) = flatten(data)
+            for offset, part in zip(offsets, flatten(result), strict=True):
+                self.operations.append(View(self._name(call.op, layers), source, offset, part))
+        return result
+
+    def _fused_call(self, call: Node, inputs: tuple[Value, ...]) -> Value:
+        function = call.expr.op
+        graph = Graph(function.body)
+        calls = graph.calls()
+        if all(view_offsets(inner) is not None or is_join(inner) for inner in calls):
+            return self._read_graph(graph, function, inputs)
+        wish = "_".join(["fused", *(inner.op or "call" for inner in calls)])
+        name = self._name(wish, [inner.layer for inner in calls])
+        arguments, result = list(flatten(inputs)), self._new(call.type)
+        results = tuple(flatten(result))
+        kernel = self._stock_kernel(name, function, calls, arguments, results)
+        used = tuple(arguments[position] for position in kernel.arguments)
+        self._compute(name, kernel.body, used, results, kernel.overwritable)
+        return result
+
+    def _stock_kernel(
+        self,
+        name: str,
+        function: relay.Function,
+        calls: list[Node],
+        arguments: list[int],
+        results: tuple[int, ...],
+    ) -> _StockKernel:
+        operators = ", ".join(dict.fromkeys(str(call.op) for call in calls))
+        layers = "".join(f' (layer "{layer}")' for layer in self.layers[name][:1])
+        with explained(
+            f"TVM cannot compile {operators}{layers} for {self.target}",
+            "Replace the operator, or give it a layout and type that TVM implements.",
+        ):
+            key = te_compiler.CCacheKey(function, self.target)
+            cached = _lower_with_te(te_compiler.get(), key, "default")
+        if address(cached) not in self._stock_kernels:
+            shapes = [self.types[tensor].shape for tensor in (*arguments, *results)]
+            body = Body.of(name, with_shapes(cached.funcs[cached.prim_fn_var], shapes))
+            mentioned = set(map(address, tir.analysis.undefined_vars(body.statement)))
+            used = [i for i in range(len(arguments)) if address(body.pointers[i]) in mentioned]
+            body = body.without([i for i in range(len(arguments)) if i not in used])
+            one_result = len(body.pointers) == len(used) + 1
+            injective = one_result and all(map(is_injective, calls))
+            overwritable = body.elementwise_arguments() if injective else ()
+            self._stock_kernels[address(cached)] = _StockKernel(body, used, overwritable)
+        return self._stock_kernels[address(cached)]
+
+    def _finished_call(self, call: Node, inputs: tuple[int, ...], results: tuple[int, ...]) -> None:
+        if call.op == kernel_call.OP:
+            kernel = kernel_call.KernelCall.of(call)
+            name = self._name(kernel.name, kernel.layers or [call.layer])
+            if kernel.name not in self._our_kernels:
+                self._our_kernels[kernel.name] = Body.of(name, kernel.function)
+            self._compute(
+                name, self._our_kernels[kernel.name], inputs, results, kernel.overwritable
+            )
+        else:
+            region = callee(self.mod, call)
+            layers = [inner.layer for inner in Graph(region.body).calls()]
+            name = self._name(str(region.attrs["global_symbol"]), layers)
+            self.regions[name] = region
+            self.operations.append(Compute(name, inputs, results, external=True))
+
+    def _compute(
+        self,
+        name: str,
+        body: Body,
+        inputs: tuple[int, ...],
+        results: tuple[int, ...],
+        overwritable: tuple[int, ...],
+    ) -> None:
+        workspaces = tuple(self._tensor(TensorType((n,), "uint8")) for n in body.workspace_bytes)
+        self.bodies[name] = body
+        self.operations.append(Compute(name, inputs, results, workspaces, overwritable))
+
+
+def _lower_with_te(*arguments: object) -> tvm.Object:
+    # TECompiler.lower would bury the cause of an error under the text of the function.
+    return tvm.get_global_func("relay.backend._TECompilerLower")(*arguments)
+
+
+def _in_order_of_need(operations: list[Operation], outputs: Sequence[int]) -> tuple[Operation, ...]:
+    """Depth first from the outputs, as TVM orders a graph; what no output needs is left out."""
+    producers: dict[int, tuple[Operation, tuple[int, ...]]] = {}
+    for operation in operations:
+        if isinstance(operation, Compute):
+            producers.update(dict.fromkeys(operation.results, (operation, operation.inputs)))
+        else:
+            inputs = operation.pieces if isinstance(operation, Join) else (operation.source,)
+            producers[operation.result] = (operation, inputs)
+    ordered: dict[str, Operation] = {}
+    stack = [(tensor, False) for tensor in reversed(outputs)]
+    while stack:
+        tensor, ready = stack.pop()
+        if tensor not in producers or producers[tensor][0].name in ordered:
+            continue
+        operation, inputs = producers[tensor]
+        if ready:
+            ordered[operation.name] = operation
+        else:
+            stack += [(tensor, True), *((source, False) for source in reversed(inputs))]
+    return tuple(ordered.values())

@@ -1,0 +1,1 @@
+"""The one reading of Relay: graphs, operators, attributes, layouts and index maps."""

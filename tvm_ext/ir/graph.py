@@ -1,0 +1,271 @@
+"""A Relay expression, read once into Python objects.
+
+Every attribute of a TVM object costs a foreign call, and TVM's own visitors recurse. Passes
+therefore read a `Graph`, decide on it, and rebuild only what changed.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relay
+
+
+class Kind(enum.Enum):
+    VAR = enum.auto()
+    CONSTANT = enum.auto()
+    CALL = enum.auto()
+    TUPLE = enum.auto()
+    ITEM = enum.auto()
+    OTHER = enum.auto()  # Let, If, closures, references, Match, global names
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """A tensor whose shape is known at compile time."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size_bytes(self) -> int:
+        dtype = tvm.DataType(self.dtype)
+        return self.elements * ((dtype.bits * dtype.lanes + 7) // 8)
+
+
+# None stands for everything else: dynamic shapes, functions, references, ADTs.
+Type = TensorType | tuple["Type", ...] | None
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """One expression. Calls of functions have `op` None, and only their arguments as inputs."""
+
+    expr: relay.Expr
+    kind: Kind
+    inputs: tuple[Node, ...]
+    op: str | None = None
+    users: list[Node] = field(default_factory=list)  # one entry per use
+
+    @cached_property
+    def type(self) -> Type:
+        return read_type(self.expr._checked_type_)
+
+    @property
+    def tensor(self) -> TensorType:
+        """The type of a node that is known to be a static tensor."""
+        assert isinstance(self.type, TensorType), self
+        return self.type
+
+    @cached_property
+    def attrs(self) -> dict[str, Any]:
+        """A call's attributes as plain Python values; arrays become tuples."""
+        attrs = self.expr.attrs if self.kind is Kind.CALL else None
+        if attrs is None:
+            return {}
+        if isinstance(attrs, tvm.ir.DictAttrs):
+            return {str(key): plain(value) for key, value in attrs.items()}
+        if self.op not in _ATTRIBUTE_NAMES or self.op is None:
+            fields = tvm.ir._ffi_api.AttrsListFieldInfo(attrs)
+            _ATTRIBUTE_NAMES[self.op] = [str(info.name) for info in fields]
+        return {key: plain(attrs.__getattr__(key)) for key in _ATTRIBUTE_NAMES[self.op]}
+
+    @cached_property
+    def index(self) -> int:
+        """The field that an ITEM takes."""
+        return int(self.expr.index)
+
+    @property
+    def layer(self) -> str:
+        """The model's own name for the layer that this came from, or "" if it has none."""
+        source = getattr(self.expr.span, "source_name", None)
+        return "" if source is None else str(source.name)
+
+    @property
+    def value(self) -> np.ndarray:
+        """A CONSTANT's data, as a read-only view where TVM allows one."""
+        return array_view(self.expr.data)
+
+    def with_inputs(self, inputs: Sequence[relay.Expr]) -> relay.Expr:
+        """This expression on other inputs, with its span and attributes; itself if unchanged."""
+        if all(same(new, old.expr) for new, old in zip(inputs, self.inputs, strict=True)):
+            return self.expr
+        return _rebuild(self.expr, list(inputs))
+
+    def __repr__(self) -> str:
+        return f"<{self.op or self.kind.name} {self.type}>"
+
+
+class Graph:
+    """The nodes of an expression, inputs before users. The last one is the result.
+
+    Let, If, Match and closures are OTHER nodes whose inputs are their parts, so a pass reaches
+    the operators inside them. Primitive, composite and external functions are not entered.
+    """
+
+    def __init__(self, expr: relay.Expr) -> None:
+        self.nodes: list[Node] = []
+        known: dict[int, Node] = {}
+        stack: list[tuple[relay.Expr, list[relay.Expr] | None]] = [(expr, None)]
+        while stack:
+            current, parts = stack.pop()
+            if parts is not None:
+                node = _make_node(current, tuple(known[address(part)] for part in parts))
+                known[address(current)] = node
+                self.nodes.append(node)
+            elif address(current) not in known:
+                parts = _parts(current)
+                stack.append((current, parts))
+                stack.extend((part, None) for part in reversed(parts))
+
+    @property
+    def result(self) -> Node:
+        return self.nodes[-1]
+
+    def calls(self, *ops: str) -> list[Node]:
+        """The calls of the named operators, or all calls."""
+        return [n for n in self.nodes if n.kind is Kind.CALL and (not ops or n.op in ops)]
+
+    def rewrite(self, rule: Callable[[Node, list[relay.Expr]], relay.Expr | None]) -> relay.Expr:
+        """Rebuild bottom-up. `rule` gets each node and its new inputs; None keeps the node."""
+        new: dict[Node, relay.Expr] = {}
+        for node in self.nodes:
+            inputs = [new[source] for source in node.inputs]
+            replacement = rule(node, inputs)
+            new[node] = node.with_inputs(inputs) if replacement is None else replacement
+        return new[self.result]
+
+
+def address(tvm_object: tvm.Object) -> int:
+    """The identity of a TVM object while it lives; its Python wrappers come and go."""
+    return tvm_object.handle.value
+
+
+def same(a: tvm.Object, b: tvm.Object) -> bool:
+    return a is b or address(a) == address(b)
+
+
+def is_sealed(function: relay.Function) -> bool:
+    """Whether fusion or a back end has already claimed this function's body."""
+    attrs = function.attrs
+    return attrs is not None and any(key in attrs for key in ("Primitive", "Composite", "Compiler"))
+
+
+def members(array: tvm.ir.Array) -> list[Any]:
+    """`list(array)`, which would ask for the length at every step and end in an exception."""
+    return [tvm.runtime._ffi_api.ArrayGetItem(array, i) for i in range(len(array))]
+
+
+def read_type(relay_type: tvm.ir.Type | None) -> Type:
+    if isinstance(relay_type, relay.TensorType):
+        extents = members(relay_type.shape)
+        if all(isinstance(extent, tvm.tir.IntImm) for extent in extents):
+            return TensorType(tuple(extent.value for extent in extents), str(relay_type.dtype))
+    elif isinstance(relay_type, relay.TupleType):
+        return tuple(read_type(member) for member in members(relay_type.fields))
+    return None
+
+
+def plain(value: Any) -> Any:
+    """An attribute value as Python's own int, float, str or tuple, where there is one."""
+    if isinstance(value, tvm.ir.Array):
+        return tuple(plain(member) for member in members(value))
+    if isinstance(value, tvm.tir.IntImm | tvm.tir.FloatImm | tvm.tir.StringImm):
+        return value.value
+    return str(value) if isinstance(value, str) else value
+
+
+def array_view(array: tvm.nd.NDArray) -> np.ndarray:
+    if array.dtype not in _VIEWABLE or array.device != tvm.cpu() or 0 in array.shape:
+        return array.numpy()
+    view = np.from_dlpack(array)
+    view.flags.writeable = False
+    return view
+
+
+def constant(value: Any, dtype: str | None = None) -> relay.Constant:
+    """A Relay constant of exactly this array's dtype; `relay.const` narrows 64-bit ones."""
+    return relay.Constant(tvm.nd.array(np.asarray(value, dtype, order="C")))
+
+
+_VIEWABLE = {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)} | {
+    f"float{bits}" for bits in (16, 32, 64)
+}
+_ATTRIBUTE_NAMES: dict[str | None, list[str]] = {}  # by operator
+_KINDS = {
+    relay.Var: Kind.VAR,
+    relay.Constant: Kind.CONSTANT,
+    relay.Call: Kind.CALL,
+    relay.Tuple: Kind.TUPLE,
+    relay.TupleGetItem: Kind.ITEM,
+}
+_PART_NAMES = {
+    relay.TupleGetItem: ("tuple_value",),
+    relay.Let: ("value", "body"),
+    relay.If: ("cond", "true_branch", "false_branch"),
+    relay.RefCreate: ("value",),
+    relay.RefRead: ("ref",),
+    relay.RefWrite: ("ref", "value"),
+}
+
+
+def _make_node(expr: relay.Expr, inputs: tuple[Node, ...]) -> Node:
+    node = Node(expr, _KINDS.get(type(expr), Kind.OTHER), inputs)
+    if node.kind is Kind.CALL and isinstance(op := expr.op, tvm.ir.Op):
+        node.op = str(op.name)
+    for source in inputs:
+        source.users.append(node)
+    return node
+
+
+def _parts(expr: relay.Expr) -> list[relay.Expr]:
+    if isinstance(expr, relay.Call):
+        return members(expr.args)
+    if isinstance(expr, relay.Tuple):
+        return members(expr.fields)
+    if isinstance(expr, relay.Function):
+        return [] if is_sealed(expr) else [expr.body]
+    if isinstance(expr, relay.Match):
+        return [expr.data, *(clause.rhs for clause in expr.clauses)]
+    return [getattr(expr, name) for name in _PART_NAMES.get(type(expr), ())]
+
+
+def _rebuild(expr: relay.Expr, parts: list[relay.Expr]) -> relay.Expr:
+    if isinstance(expr, relay.Call):
+        # An operator's type arguments are its old input types; inference fills them in again.
+        type_args = None if isinstance(op := expr.op, tvm.ir.Op) else expr.type_args
+        return relay.Call(op, parts, expr.attrs, type_args, expr.span)
+    if isinstance(expr, relay.Tuple):
+        return relay.Tuple(parts, expr.span)
+    if isinstance(expr, relay.TupleGetItem):
+        return relay.TupleGetItem(parts[0], expr.index, expr.span)
+    if isinstance(expr, relay.Let):
+        return relay.Let(expr.var, *parts, expr.span)
+    if isinstance(expr, relay.Function):
+        return with_body(expr, parts[0])
+    if isinstance(expr, relay.Match):
+        pairs = zip(expr.clauses, parts[1:], strict=True)
+        clauses = [relay.Clause(clause.lhs, rhs) for clause, rhs in pairs]
+        return relay.Match(parts[0], clauses, expr.complete)
+    return type(expr)(*parts, expr.span)
+
+
+def with_body(function: relay.Function, body: relay.Expr) -> relay.Function:
+    """The function with another body; its signature, attributes and span stay."""
+    if same(body, function.body):
+        return function
+    return relay.Function(
+        function.params, body, function.ret_type, function.type_params, function.attrs,
+        function.span,
+    )  # fmt: skip

@@ -1,0 +1,80 @@
+"""Turning our rewrites into named TVM passes."""
+
+from collections.abc import Callable
+
+import tvm
+from tvm import relay
+
+from tvm_ext.ir.depth import require_rewritable_depth
+from tvm_ext.ir.graph import Graph, is_sealed, same, with_body
+
+PREFIX = "tvm_ext.transform."
+DEFAULT_LEVEL = 2  # the level of TVM's default PassContext
+
+
+def module_pass(
+    name: str, run: Callable[[tvm.IRModule], tvm.IRModule], *, opt_level: int = DEFAULT_LEVEL
+) -> tvm.transform.Pass:
+    """The pass `tvm_ext.transform.<name>`. `run` gets a typed module and must not change it."""
+
+    def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        if not _is_typed(mod):
+            require_rewritable_depth(mod)
+        return typed(run(typed(mod)))
+
+    return tvm.transform.module_pass(transform, opt_level=opt_level, name=PREFIX + name)
+
+
+def graph_pass(
+    name: str, rewrite: Callable[[Graph], relay.Expr], *, opt_level: int = DEFAULT_LEVEL
+) -> tvm.transform.Pass:
+    """A pass that gives each function the body that `rewrite` makes of its graph."""
+    return module_pass(name, lambda mod: rewrite_functions(mod, rewrite), opt_level=opt_level)
+
+
+def registered(factory: Callable[[], tvm.transform.Pass]) -> Callable[[], tvm.transform.Pass]:
+    """Let other passes name this one in their `required` list."""
+    tvm.register_func(PREFIX + factory.__name__, factory, override=True)
+    return factory
+
+
+def open_functions(mod: tvm.IRModule) -> list[tuple[relay.GlobalVar, relay.Function]]:
+    """The Relay functions that passes may rewrite, in the order of their names."""
+    found = [
+        (name, function)
+        for name, function in mod.functions.items()
+        if isinstance(function, relay.Function)
+        and not is_sealed(function)
+        and not (function.attrs is not None and function.attrs.get("SkipOptimization"))
+    ]
+    return sorted(found, key=lambda pair: pair[0].name_hint)
+
+
+def rewrite_functions(mod: tvm.IRModule, rewrite: Callable[[Graph], relay.Expr]) -> tvm.IRModule:
+    changed = {}
+    for name, function in open_functions(mod):
+        new = with_body(function, rewrite(Graph(function.body)))
+        if not same(new, function):
+            changed[name] = new
+    return with_functions(mod, changed) if changed else mod
+
+
+def with_functions(
+    mod: tvm.IRModule, functions: dict[relay.GlobalVar, tvm.ir.BaseFunc]
+) -> tvm.IRModule:
+    """A copy of the module with these functions added or replaced."""
+    attrs = mod.attrs if mod.attrs is not None and len(mod.attrs.keys()) else None
+    merged = {**dict(mod.functions.items()), **functions}
+    return tvm.IRModule(merged, mod.type_definitions, attrs, mod.global_infos)
+
+
+def typed(mod: tvm.IRModule) -> tvm.IRModule:
+    """The module with its types inferred; itself if no function is new since the last time."""
+    return mod if _is_typed(mod) else relay.transform.InferType()(mod)
+
+
+def _is_typed(mod: tvm.IRModule) -> bool:
+    functions = [f for f in mod.functions.values() if isinstance(f, relay.Function)]
+    return all(
+        f._checked_type_ is not None and f.body._checked_type_ is not None for f in functions
+    )

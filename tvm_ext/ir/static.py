@@ -1,0 +1,31 @@
+"""Telling the modules that the graph executor can run from those that need the VM."""
+
+import tvm
+from tvm import relay
+
+from tvm_ext.ir.graph import Graph, Kind, TensorType, Type, is_sealed, read_type
+
+
+def is_static(value_type: Type) -> bool:
+    if isinstance(value_type, tuple):
+        return all(is_static(member) for member in value_type)
+    return value_type is not None
+
+
+def obstacle_to_graph_executor(mod: tvm.IRModule) -> str | None:
+    """What keeps a typed module's `main` from being a flat graph of fixed shapes, if anything."""
+    main = mod["main"]
+    for var in main.params:
+        if not isinstance(read_type(var.checked_type), TensorType):
+            return f'input "{var.name_hint}" is no tensor of fixed shape'
+    for node in Graph(main.body).nodes:
+        if node.kind is Kind.OTHER:
+            return f"it contains a Relay {type(node.expr).__name__}"
+        if not is_static(node.type):
+            return f"{node.op or 'a value'} has a dynamic shape"
+        if node.kind is Kind.CALL and node.op is None:
+            callee = node.expr.op
+            function = mod[callee] if isinstance(callee, relay.GlobalVar) else callee
+            if not (isinstance(function, relay.Function) and is_sealed(function)):
+                return "it calls another Relay function"
+    return None

@@ -1,1 +1,0 @@
-"""Deciding where each tensor lives. Everything here takes plain data and never imports TVM."""
