@@ -112,11 +112,11 @@ def _measure(options: argparse.Namespace) -> list[tuple[dict, Table]]:
                 task.learn(known.trials.get(task.name, ()))
                 others = list(task.schedules)[1:]
                 chosen = random.Random(0).sample(others, min(len(others), options.schedules))
-                while batch := [s for s in chosen if s not in task.space.standings.ratios][:BATCH]:
+                while batch := [s for s in chosen if s not in task.space.results.ratios][:BATCH]:
                     for trial in _time(worker, task, batch, str(target)):
                         records.append(file, machine, trial)
                         task.learn([trial])
-                table = {s: task.space.standings.ratio(s) for s in others if s in chosen}
+                table = {s: task.space.results.ratio(s) for s in others if s in chosen}
                 tables.append((task.space.workload, {task.untuned: 1.0, **table}))
     return tables
 
@@ -157,7 +157,7 @@ def _replay(
     for _ in range(math.ceil(trials / BATCH)):
         for space in order:
             for schedule in propose(space):
-                space.standings.add(schedule, spaces[space][schedule])
+                space.results.add(schedule, spaces[space][schedule])
                 best[space] = min(best[space], spaces[space][schedule])
         curve.append(statistics.geometric_mean(best.values()))
     return curve

@@ -17,8 +17,7 @@ from tvm_ext.ir.depth import require_compilable_depth, require_rewritable_depth
 from tvm_ext.ir.modules import Arrays, as_module, bind
 from tvm_ext.ir.passes import PREFIX, typed
 from tvm_ext.ir.static import obstacle_to_graph_executor
-from tvm_ext.kernels import Cpu, SelectKernels
-from tvm_ext.kernels.selection import Chooser
+from tvm_ext.kernels import Chooser, Cpu, SelectKernels
 from tvm_ext.layout import PackLayouts
 from tvm_ext.partition import Partition
 from tvm_ext.quantized import LowerQuantized

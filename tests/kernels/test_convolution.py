@@ -7,8 +7,8 @@ from tvm import relay
 from tests.kernels.graphs import HOST, TARGETS, Checked, Maker, kinds, select
 from tests.support import calls, module
 from tvm_ext.ir.graph import Graph, Kind, constant
+from tvm_ext.kernels.kernel import schedules_of
 from tvm_ext.kernels.loops import toom_cook
-from tvm_ext.kernels.loops.kernel import schedules_of
 
 
 def random_window(make, most=3):

@@ -5,7 +5,7 @@ from tvm import relay
 
 from tests.kernels.graphs import TARGETS, Checked, Maker, kinds
 from tests.support import calls
-from tvm_ext.kernels.loops.kernel import schedules_of
+from tvm_ext.kernels.kernel import schedules_of
 
 HEAVY = ("nn.dense", "nn.matmul", "nn.batch_matmul", "nn.softmax")
 

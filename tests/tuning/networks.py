@@ -10,8 +10,8 @@ from tvm import relay, tir
 import tvm_ext
 from tests.support import module
 from tvm_ext.kernels import Cpu
-from tvm_ext.kernels.loops.kernel import schedules_of
-from tvm_ext.kernels.loops.matmul import Matmul
+from tvm_ext.kernels.kernel import schedules_of
+from tvm_ext.kernels.library.matmul import Matmul
 from tvm_ext.support.target import resolve_target
 from tvm_ext.tuning.search import Space
 from tvm_ext.tuning.tasks import tasks_of

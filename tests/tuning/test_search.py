@@ -5,13 +5,13 @@ import statistics
 
 from tvm_ext.tuning.records import settings_from
 from tvm_ext.tuning.search import Search, Space
-from tvm_ext.tuning.standings import Standings
+from tvm_ext.tuning.trial_results import TrialResults
 
 A, B = (("pixels", 1),), (("pixels", 2),)
 
 
-def standings(**ratios):
-    found = Standings()
+def results(**ratios):
+    found = TrialResults()
     for name, values in ratios.items():
         for value in values:
             found.add({"a": A, "b": B}[name], value)
@@ -19,16 +19,16 @@ def standings(**ratios):
 
 
 def test_one_lucky_timing_wins_nothing():
-    lucky = standings(a=[0.5], b=[0.9, 0.9, 0.9])
+    lucky = results(a=[0.5], b=[0.9, 0.9, 0.9])
     assert (lucky.winner([A, B]), lucky.contender([A, B])) == (B, A)
-    exposed = standings(a=[0.5, 1.0], b=[0.9, 0.9, 0.9])
+    exposed = results(a=[0.5, 1.0], b=[0.9, 0.9, 0.9])
     assert (exposed.winner([A, B]), exposed.contender([A, B])) == (B, None)
 
 
 def test_ties_failures_and_illegal_schedules_do_not_win():
-    assert standings(a=[0.995] * 3).winner([A]) is None
-    assert standings(a=[0.5, 0.5, 0.5, math.inf]).winner([A]) is None
-    assert standings(a=[0.5] * 3, b=[0.9] * 3).winner([B]) == B
+    assert results(a=[0.995] * 3).winner([A]) is None
+    assert results(a=[0.5, 0.5, 0.5, math.inf]).winner([A]) is None
+    assert results(a=[0.5] * 3, b=[0.9] * 3).winner([B]) == B
 
 
 def landscape(seed):
@@ -50,9 +50,9 @@ def regret(tables, propose):
     for _, space in itertools.product(range(3), tables):
         for schedule in propose(space):
             assert schedule in space.untried()
-            space.standings.add(schedule, tables[space][schedule])
+            space.results.add(schedule, tables[space][schedule])
     return statistics.mean(
-        min(map(table.get, space.standings.ratios)) - min(table.values())
+        min(map(table.get, space.results.ratios)) - min(table.values())
         for space, table in tables.items()
     )
 

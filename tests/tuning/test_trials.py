@@ -57,10 +57,10 @@ def test_costly_kernels_get_most_trials_and_no_port_is_opened(worker):
     trials = Trials([small, large], str(TARGET), None).run([worker], time.monotonic() + 300)
 
     for _ in trials:
-        if len(large.space.standings.ratios) == 12:
+        if len(large.space.results.ratios) == 12:
             break
 
-    assert len(small.space.standings.ratios) <= 4
+    assert len(small.space.results.ratios) <= 4
     assert psutil.Process(worker.process.pid).net_connections("all") == []
     worker.close()
 

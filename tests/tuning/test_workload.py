@@ -8,7 +8,7 @@ from tvm import relay
 
 from tests.support import module
 from tests.tuning.networks import TARGET, convolution, dense, tasks, weights
-from tvm_ext.kernels.loops.kernel import Kernel
+from tvm_ext.kernels.kernel import Kernel
 from tvm_ext.support.target import resolve_target
 from tvm_ext.tuning.kernel_job import Timing, time_schedules
 from tvm_ext.tuning.search import Search

@@ -1,6 +1,6 @@
 """Our CPU kernels: which operators they cover, and the code for each."""
 
-from tvm_ext.kernels.cpu import Cpu
-from tvm_ext.kernels.selection import SelectKernels
+from tvm_ext.kernels.isa.cpu import Cpu
+from tvm_ext.kernels.passes import Chooser, SelectKernels
 
-__all__ = ["Cpu", "SelectKernels"]
+__all__ = ["Chooser", "Cpu", "SelectKernels"]

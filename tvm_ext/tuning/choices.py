@@ -9,12 +9,12 @@ import tvm
 from tvm.target import Target
 
 from tvm_ext.kernels import Cpu
-from tvm_ext.kernels.loops.kernel import Kernel, Schedule
+from tvm_ext.kernels.kernel import Kernel, Schedule
 from tvm_ext.support import findings
 from tvm_ext.support.errors import Error
 from tvm_ext.tuning import records
 from tvm_ext.tuning.records import Record, Settings, Trial, Verdict, digest
-from tvm_ext.tuning.standings import Standings
+from tvm_ext.tuning.trial_results import TrialResults
 from tvm_ext.tuning.workload import cpu_name, describe, model_name, options_of
 
 _NARROWEST_BLOCK = 4
@@ -56,7 +56,7 @@ class Knowledge:
         elif trials := self.trials.get(name):
             # A release may change the untuned schedule, and ratios to two of them do not compare.
             comparable = (trial for trial in trials if trial.untuned == trials[-1].untuned)
-            settings = Standings(comparable).winner(options_of(kernel))
+            settings = TrialResults(comparable).winner(options_of(kernel))
         else:
             return None
         return None if settings is None else options_of(kernel).get(settings)

@@ -11,8 +11,8 @@ from tvm.target import Target
 from tvm_ext.codegen.bodies import Body
 from tvm_ext.codegen.llvm import Entry, Pointer, compile_entries
 from tvm_ext.ir.graph import TensorType
-from tvm_ext.kernels.loops.kernel import Kernel, Schedule
-from tvm_ext.kernels.selection import lower
+from tvm_ext.kernels.kernel import Kernel, Schedule
+from tvm_ext.kernels.passes import lower
 from tvm_ext.support.target import resolve_target
 from tvm_ext.tuning import stopwatch
 from tvm_ext.tuning.devices import QUEUE_SECONDS, Device, Farm

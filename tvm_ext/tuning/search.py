@@ -14,7 +14,7 @@ import numpy as np
 
 from tvm_ext.support.errors import import_extra
 from tvm_ext.tuning.records import Settings
-from tvm_ext.tuning.standings import Standings
+from tvm_ext.tuning.trial_results import TrialResults
 
 _TREES = 50
 _BOOSTING = {"max_depth": 4, "eta": 0.15, "subsample": 0.8, "colsample_bynode": 0.6}
@@ -31,14 +31,14 @@ class Space:
 
     workload: dict[str, Any]
     options: Sequence[Settings]
-    standings: Standings = field(default_factory=Standings)
+    results: TrialResults = field(default_factory=TrialResults)
 
     @cached_property
     def ranks(self) -> dict[Settings, int]:
         return {option: rank for rank, option in enumerate(self.options)}
 
     def untried(self, running: Collection[Settings] = ()) -> list[Settings]:
-        return [s for s in self.options[1:] if s not in self.standings.ratios and s not in running]
+        return [s for s in self.options[1:] if s not in self.results.ratios and s not in running]
 
     def novelty(self, known: Sequence[int]) -> np.ndarray:
         """For each schedule, the share of each field's values that trying it would uncover.
@@ -102,14 +102,14 @@ class Search:
     def _fit(self) -> None:
         rows, errors, weights = [], [], []
         for space in self.spaces:
-            timed = [s for s in space.standings.ratios if s in space.ranks]
+            timed = [s for s in space.results.ratios if s in space.ranks]
             ratios = {space.options[0]: 1.0} if timed else {}
-            ratios |= {s: min(space.standings.ratio(s), _WORST_RATIO) for s in timed}
+            ratios |= {s: min(space.results.ratio(s), _WORST_RATIO) for s in timed}
             for option, ratio in ratios.items():
                 rank = space.ranks[option]
                 rows.append(self.tables[space][rank])
                 errors.append(math.log(ratio) - _prior([rank])[0])
-                weights.append(len(space.standings.ratios.get(option, [1.0])) ** 0.5)
+                weights.append(len(space.results.ratios.get(option, [1.0])) ** 0.5)
         if len(rows) > 1.03 * self.fitted_on:
             options = _BOOSTING | {"base_score": 0, "seed": self.random.randrange(2**31)}
             data = self.xgboost.DMatrix(np.array(rows), errors, weight=weights, nthread=1)

@@ -7,10 +7,10 @@ import tvm
 
 from tvm_ext.ir.graph import Graph, Kind, Node, TensorType
 from tvm_ext.kernels import Cpu
-from tvm_ext.kernels.fusion.cover import cover
-from tvm_ext.kernels.fusion.groups import Fused
-from tvm_ext.kernels.loops.kernel import Schedule, schedules_of
-from tvm_ext.kernels.selection import operand_types
+from tvm_ext.kernels.kernel import Schedule, schedules_of
+from tvm_ext.kernels.passes import operand_types
+from tvm_ext.kernels.select.assignment import assign_kernels
+from tvm_ext.kernels.select.groups import Fused
 from tvm_ext.tuning.kernel_job import Problem
 from tvm_ext.tuning.records import Settings, Trial, digest
 from tvm_ext.tuning.search import Space
@@ -37,19 +37,19 @@ class Task:
 
     @property
     def winner(self) -> Settings | None:
-        return self.space.standings.winner(self.schedules)
+        return self.space.results.winner(self.schedules)
 
     def learn(self, trials: Iterable[Trial]) -> None:
         for trial in trials:
             if trial.untuned == self.untuned:
-                self.space.standings.add(trial.schedule, trial.ratio)
+                self.space.results.add(trial.schedule, trial.ratio)
                 self.untuned_seconds += [] if trial.error else [trial.untuned_seconds]
 
 
 def tasks_of(mod: tvm.IRModule, cpu: Cpu, threads: int) -> list[Task]:
     """One task for each workload of an optimised module."""
     graph = Graph(mod["main"].body)
-    covered = cover(graph, cpu)
+    covered = assign_kernels(graph, cpu)
     sizes = {node: node.type.size_bytes for node in covered if isinstance(node.type, TensorType)}
     weights = {node for fused in covered.values() if fused for node, _ in fused.weights}
     footprint = sum(node.tensor.size_bytes for node in weights) + 2 * max(sizes.values(), default=0)

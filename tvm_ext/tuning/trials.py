@@ -76,12 +76,12 @@ class Trials:
         costs = self._costs()
         tasks = [task for task in self.tasks if task.mishaps < _MOST_MISHAPS]
         for task in sorted(tasks, key=costs.__getitem__, reverse=True):
-            if not task.running and (contender := task.space.standings.contender(task.schedules)):
+            if not task.running and (contender := task.space.results.contender(task.schedules)):
                 return task, [contender]
 
         def claim(task: Task) -> float:
             """Trials are shared out in proportion to cost."""
-            return costs[task] / (BATCH + len(task.space.standings.ratios) + len(task.running))
+            return costs[task] / (BATCH + len(task.space.results.ratios) + len(task.running))
 
         for task in sorted(tasks, key=claim, reverse=True):
             if batch := self.search.propose(task.space, BATCH, task.running):

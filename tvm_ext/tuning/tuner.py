@@ -16,8 +16,7 @@ from tvm.target import Target, codegen
 
 from tvm_ext.ir.graph import TensorType, read_type
 from tvm_ext.ir.static import obstacle_to_graph_executor
-from tvm_ext.kernels import Cpu
-from tvm_ext.kernels.selection import Chooser
+from tvm_ext.kernels import Chooser, Cpu
 from tvm_ext.support.errors import Error, import_extra
 from tvm_ext.tuning import records
 from tvm_ext.tuning.choices import Knowledge, require_path, variants_of
@@ -140,7 +139,7 @@ class Tuner:
         if best is untuned or best is base:
             losers = tasks if best is base else tasks_of(best.mod, best.cpu, threads)
             schedules = {task.name: None for task in losers}
-        if any(task.space.standings.ratios for task in tasks):
+        if any(task.space.results.ratios for task in tasks):
             self._record(Verdict(self.model, best.cpu.lanes, schedules, *times))
         return Summary(
             self.trials, self.failed_trials, len(schedules), sum(map(bool, schedules.values())),

@@ -14,12 +14,12 @@ from tvm_ext.ir.graph import Graph, TensorType
 from tvm_ext.ir.passes import open_functions
 from tvm_ext.kernels import Cpu
 from tvm_ext.kernels.emit.formula import Formula
-from tvm_ext.kernels.loops.attention import Attention
+from tvm_ext.kernels.kernel import Kernel, Schedule, schedules_of
+from tvm_ext.kernels.library.attention import Attention
+from tvm_ext.kernels.library.convolution import Convolution
+from tvm_ext.kernels.library.matmul import Matmul
+from tvm_ext.kernels.library.sliding import Sliding
 from tvm_ext.kernels.loops.contraction import Contraction
-from tvm_ext.kernels.loops.convolution import Convolution
-from tvm_ext.kernels.loops.kernel import Kernel, Schedule, schedules_of
-from tvm_ext.kernels.loops.matmul import Matmul
-from tvm_ext.kernels.loops.sliding import Sliding
 from tvm_ext.kernels.loops.window import Window
 from tvm_ext.tuning.records import Settings, digest, settings_from
 

@@ -14,7 +14,7 @@ import tvm
 from tvm import tir
 
 from tvm_ext.ir.graph import TensorType
-from tvm_ext.kernels.cpu import LINE_BYTES
+from tvm_ext.kernels.isa.cpu import LINE_BYTES
 
 Value: TypeAlias = tir.PrimExpr
 Index: TypeAlias = int | Value

@@ -1,1 +1,1 @@
-"""The kernels. Each is plain data that proposes schedules, packs weights and writes TIR."""
+"""The loops that several kernels share: register tiles, contractions and sliding windows."""

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tir
 
-from tvm_ext.kernels.cpu import LINE_BYTES
 from tvm_ext.kernels.emit.code import (
     Array,
     Code,
@@ -27,8 +26,9 @@ from tvm_ext.kernels.emit.code import (
 )
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.view import Place, Shape, View
-from tvm_ext.kernels.loops.kernel import Arguments
-from tvm_ext.kernels.loops.product import FLOAT, Product
+from tvm_ext.kernels.isa.cpu import LINE_BYTES
+from tvm_ext.kernels.isa.product import FLOAT, Product
+from tvm_ext.kernels.kernel import Arguments
 from tvm_ext.kernels.loops.tile import Sums
 from tvm_ext.kernels.loops.window import Window
 

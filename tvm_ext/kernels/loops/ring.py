@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tir
 
-from tvm_ext.kernels.cpu import LINE_BYTES
 from tvm_ext.kernels.emit.code import Index, Value, as_expr, ceil_div, greatest, least
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.view import Place
+from tvm_ext.kernels.isa.cpu import LINE_BYTES
+from tvm_ext.kernels.kernel import Arguments, Schedule
 from tvm_ext.kernels.loops.contraction import Contraction, Source
-from tvm_ext.kernels.loops.kernel import Arguments, Schedule
 from tvm_ext.kernels.loops.window import Axis, Window
 
 

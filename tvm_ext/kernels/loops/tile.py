@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from tvm_ext.kernels.cpu import Cpu
 from tvm_ext.kernels.emit.code import Code, Index, Value, ceil_div, literal, vector_type
-from tvm_ext.kernels.loops.product import Product
+from tvm_ext.kernels.isa.cpu import Cpu
+from tvm_ext.kernels.isa.product import Product
 from tvm_ext.kernels.loops.traffic import L1_BYTES, L2_BYTES
 
 # An epilogue of more instructions runs in a loop of its own, which keeps the code small.

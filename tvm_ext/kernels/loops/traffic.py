@@ -1,7 +1,7 @@
 """What moving data between caches costs a kernel that sweeps panels of weights over bands."""
 
-from tvm_ext.kernels.cpu import KIB, Cpu
 from tvm_ext.kernels.emit.code import ceil_div
+from tvm_ext.kernels.isa.cpu import KIB, Cpu
 
 L1_BYTES = 24 * KIB  # of the cache, what a panel of weights can keep
 # What one core gets in a cycle.

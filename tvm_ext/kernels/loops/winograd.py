@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 from tvm import tir
 
-from tvm_ext.kernels.cpu import LINE_BYTES, Cpu
 from tvm_ext.kernels.emit.code import (
     Array,
     Code,
@@ -28,9 +27,10 @@ from tvm_ext.kernels.emit.code import (
 )
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.view import Place, View
+from tvm_ext.kernels.isa.cpu import LINE_BYTES, Cpu
+from tvm_ext.kernels.isa.product import FLOAT
+from tvm_ext.kernels.kernel import Arguments, Schedule, imbalance
 from tvm_ext.kernels.loops.contraction import Contraction, Source
-from tvm_ext.kernels.loops.kernel import Arguments, Schedule, imbalance
-from tvm_ext.kernels.loops.product import FLOAT
 from tvm_ext.kernels.loops.tile import UNROLLED_EPILOGUE_COST, tiles
 from tvm_ext.kernels.loops.toom_cook import POINTS, collapse, expand, matrices
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles

@@ -3,14 +3,14 @@
 import math
 
 from tvm_ext.ir.graph import Node
-from tvm_ext.kernels.cpu import Cpu
 from tvm_ext.kernels.emit.steps import REDUCE
 from tvm_ext.kernels.emit.view import moved
-from tvm_ext.kernels.fusion.formulas import Declined, Operands
-from tvm_ext.kernels.fusion.groups import Fused, Groups, is_light
-from tvm_ext.kernels.fusion.moves import read_moves
-from tvm_ext.kernels.fusion.operators import DTYPES, read_reduction
-from tvm_ext.kernels.loops.elementwise import Elementwise
+from tvm_ext.kernels.isa.cpu import Cpu
+from tvm_ext.kernels.library.elementwise import Elementwise
+from tvm_ext.kernels.select.formulas import Declined, Operands
+from tvm_ext.kernels.select.groups import Fused, Groups, is_light
+from tvm_ext.kernels.select.moves import read_moves
+from tvm_ext.kernels.select.operators import DTYPES, read_reduction
 
 
 def light_kernel(groups: Groups, root: Node, cpu: Cpu) -> Fused:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_ext.kernels.cpu import Cpu
 from tvm_ext.kernels.emit.code import Array, Code, Value
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.view import Place
+from tvm_ext.kernels.isa.cpu import Cpu
 
 # Waking the thread pool costs about a microsecond, and moves data between the cores' caches.
 PARALLEL_CYCLES = 12_000

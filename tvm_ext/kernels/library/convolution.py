@@ -8,9 +8,9 @@ import numpy as np
 from tvm_ext.kernels.emit.code import ceil_div, least
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.view import Place
+from tvm_ext.kernels.kernel import Arguments, Kernel, Schedule, imbalance
 from tvm_ext.kernels.loops import winograd
 from tvm_ext.kernels.loops.contraction import Contraction
-from tvm_ext.kernels.loops.kernel import Arguments, Kernel, Schedule, imbalance
 from tvm_ext.kernels.loops.tile import tiles
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
 from tvm_ext.kernels.loops.window import Window

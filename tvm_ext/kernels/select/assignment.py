@@ -4,17 +4,17 @@ import contextlib
 from collections.abc import Iterator
 
 from tvm_ext.ir.graph import Graph, Node
-from tvm_ext.kernels.cpu import Cpu
-from tvm_ext.kernels.fusion.attention import attention_kernel
-from tvm_ext.kernels.fusion.formulas import Declined
-from tvm_ext.kernels.fusion.groups import Fused, Group, Groups, Proposal
-from tvm_ext.kernels.fusion.heavy import heavy_kernels
-from tvm_ext.kernels.fusion.light import light_kernel
-from tvm_ext.kernels.fusion.shuffle import find_shuffles
-from tvm_ext.kernels.loops.kernel import schedules_of
+from tvm_ext.kernels.isa.cpu import Cpu
+from tvm_ext.kernels.kernel import schedules_of
+from tvm_ext.kernels.select.attention import attention_kernel
+from tvm_ext.kernels.select.formulas import Declined
+from tvm_ext.kernels.select.groups import Fused, Group, Groups, Proposal
+from tvm_ext.kernels.select.heavy import heavy_kernels
+from tvm_ext.kernels.select.light import light_kernel
+from tvm_ext.kernels.select.shuffle import find_shuffles
 
 
-def cover(graph: Graph, cpu: Cpu) -> dict[Node, Fused | None]:
+def assign_kernels(graph: Graph, cpu: Cpu) -> dict[Node, Fused | None]:
     """Each node whose value has to exist, inputs first, with its kernel. None stays as it is."""
     groups = Groups(graph, cpu.lanes)
     find_shuffles(groups, cpu)

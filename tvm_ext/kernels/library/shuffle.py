@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tvm_ext.kernels.emit.code import as_expr, ceil_div, least, literal, pick
-from tvm_ext.kernels.loops.kernel import Arguments, Kernel, Schedule
+from tvm_ext.kernels.kernel import Arguments, Kernel, Schedule
 
 Origin = tuple[int, int] | None  # (operand, channel), or None for a zero
 _SPAN = 64  # pixels in a task

@@ -9,10 +9,10 @@ import numpy as np
 from tvm_ext.ir.graph import Kind, Node, TensorType
 from tvm_ext.kernels.emit.code import ceil_div
 from tvm_ext.kernels.emit.view import Broadcasting, Slicing, Transposing
-from tvm_ext.kernels.fusion.moves import Moves, relayout
-from tvm_ext.kernels.fusion.operators import DTYPES, read_reduction
 from tvm_ext.kernels.loops.contraction import Contraction
 from tvm_ext.kernels.loops.window import Axis, Window
+from tvm_ext.kernels.select.moves import Moves, relayout
+from tvm_ext.kernels.select.operators import DTYPES, read_reduction
 
 Weights = Callable[[], np.ndarray]  # late, so that one layer's copy is alive at a time
 

@@ -6,20 +6,20 @@ from dataclasses import replace
 import numpy as np
 
 from tvm_ext.ir.graph import Node
-from tvm_ext.kernels.cpu import KIB, Cpu
 from tvm_ext.kernels.emit.formula import Formula
-from tvm_ext.kernels.fusion.anchors import Contracting, Weights, Windowed
-from tvm_ext.kernels.fusion.formulas import Declined, Operands
-from tvm_ext.kernels.fusion.groups import Fused, Group, Groups, Proposal, widening
+from tvm_ext.kernels.isa.cpu import KIB, Cpu
+from tvm_ext.kernels.isa.product import integer_product
+from tvm_ext.kernels.kernel import Kernel
+from tvm_ext.kernels.library.convolution import Convolution
+from tvm_ext.kernels.library.matmul import Matmul
+from tvm_ext.kernels.library.sliding import Sliding
 from tvm_ext.kernels.loops import winograd
 from tvm_ext.kernels.loops.contraction import Contraction
-from tvm_ext.kernels.loops.convolution import Convolution
-from tvm_ext.kernels.loops.kernel import Kernel
-from tvm_ext.kernels.loops.matmul import Matmul
-from tvm_ext.kernels.loops.product import integer_product
 from tvm_ext.kernels.loops.ring import Neighbour
-from tvm_ext.kernels.loops.sliding import Sliding
 from tvm_ext.kernels.loops.window import Axis, Window
+from tvm_ext.kernels.select.anchors import Contracting, Weights, Windowed
+from tvm_ext.kernels.select.formulas import Declined, Operands
+from tvm_ext.kernels.select.groups import Fused, Group, Groups, Proposal, widening
 
 _CHEAP = 3  # steps of an input formula that is evaluated for each tap
 _EXACT_FLOAT = 2**24

@@ -10,13 +10,13 @@ from tvm import relay
 from tvm_ext.ir.graph import Graph, Node, TensorType, constant
 from tvm_ext.ir.kernel_call import KernelCall
 from tvm_ext.ir.passes import graph_pass
-from tvm_ext.kernels.cpu import Cpu
 from tvm_ext.kernels.emit.code import Code
 from tvm_ext.kernels.emit.view import View
-from tvm_ext.kernels.fusion.cover import cover
-from tvm_ext.kernels.fusion.formulas import stored_value
-from tvm_ext.kernels.fusion.groups import Fused
-from tvm_ext.kernels.loops.kernel import Arguments, Kernel, Schedule, schedules_of
+from tvm_ext.kernels.isa.cpu import Cpu
+from tvm_ext.kernels.kernel import Arguments, Kernel, Schedule, schedules_of
+from tvm_ext.kernels.select.assignment import assign_kernels
+from tvm_ext.kernels.select.formulas import stored_value
+from tvm_ext.kernels.select.groups import Fused
 
 Chooser = Callable[[Kernel], Schedule | None]  # None leaves the choice to the cost model
 
@@ -59,7 +59,7 @@ class _Selection:
 
     def rewrite(self, graph: Graph, cpu: Cpu) -> relay.Expr:
         new: dict[Node, relay.Expr] = {}
-        for node, fused in cover(graph, cpu).items():
+        for node, fused in assign_kernels(graph, cpu).items():
             if fused is None:
                 new[node] = node.with_inputs([new[source] for source in node.inputs])
                 continue

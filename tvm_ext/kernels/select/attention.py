@@ -1,15 +1,15 @@
 """Recognising batch_matmul -> elementwise -> softmax -> batch_matmul."""
 
 from tvm_ext.ir.graph import Node
-from tvm_ext.kernels.cpu import Cpu
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.steps import LITERAL, LOAD, Step
-from tvm_ext.kernels.fusion.anchors import factor_moves
-from tvm_ext.kernels.fusion.formulas import Declined, Operands
-from tvm_ext.kernels.fusion.groups import Fused, Group, Groups
-from tvm_ext.kernels.fusion.moves import RESHAPES
-from tvm_ext.kernels.fusion.operators import read_reduction
-from tvm_ext.kernels.loops.attention import Attention
+from tvm_ext.kernels.isa.cpu import Cpu
+from tvm_ext.kernels.library.attention import Attention
+from tvm_ext.kernels.select.anchors import factor_moves
+from tvm_ext.kernels.select.formulas import Declined, Operands
+from tvm_ext.kernels.select.groups import Fused, Group, Groups
+from tvm_ext.kernels.select.moves import RESHAPES
+from tvm_ext.kernels.select.operators import read_reduction
 
 
 def attention_kernel(groups: Groups, weighing: Group, cpu: Cpu) -> Fused:

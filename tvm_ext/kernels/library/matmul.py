@@ -8,8 +8,8 @@ import numpy as np
 from tvm_ext.kernels.emit.code import Array, Index, ceil_div, least, resized
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.view import Place, View
+from tvm_ext.kernels.kernel import Arguments, Kernel, Schedule, imbalance
 from tvm_ext.kernels.loops.contraction import Contraction
-from tvm_ext.kernels.loops.kernel import Arguments, Kernel, Schedule, imbalance
 from tvm_ext.kernels.loops.tile import Sums, tiles
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from tvm_ext.ir.graph import Kind, Node, TensorType, Type
 from tvm_ext.ir.numpy_ops import evaluate_call
-from tvm_ext.kernels.cpu import Cpu
-from tvm_ext.kernels.fusion.formulas import Declined, Operands
-from tvm_ext.kernels.fusion.groups import Fused, Groups
-from tvm_ext.kernels.fusion.moves import RESHAPES
-from tvm_ext.kernels.fusion.operators import DTYPES
-from tvm_ext.kernels.loops.shuffle import ChannelShuffle
+from tvm_ext.kernels.isa.cpu import Cpu
+from tvm_ext.kernels.library.shuffle import ChannelShuffle
+from tvm_ext.kernels.select.formulas import Declined, Operands
+from tvm_ext.kernels.select.groups import Fused, Groups
+from tvm_ext.kernels.select.moves import RESHAPES
+from tvm_ext.kernels.select.operators import DTYPES
 
 _MOVERS = RESHAPES - {"reshape_like"} | {
     "transpose",

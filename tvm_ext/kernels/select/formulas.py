@@ -9,9 +9,9 @@ from tvm_ext.ir.graph import Kind, Node
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.steps import ANCHOR, LITERAL, LOAD, Step
 from tvm_ext.kernels.emit.view import Broadcasting, View, moved
-from tvm_ext.kernels.fusion import operators
-from tvm_ext.kernels.fusion.moves import Moves, read_moves
-from tvm_ext.kernels.fusion.operators import Reduction
+from tvm_ext.kernels.select import operators
+from tvm_ext.kernels.select.moves import Moves, read_moves
+from tvm_ext.kernels.select.operators import Reduction
 
 MOST_MEMBERS = 64  # of one formula; also bounds the recursion below
 

@@ -25,8 +25,8 @@ from tvm_ext.kernels.emit.code import (
 )
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.view import Place, Shape
+from tvm_ext.kernels.kernel import Arguments, Kernel, Schedule
 from tvm_ext.kernels.loops.contraction import Source
-from tvm_ext.kernels.loops.kernel import Arguments, Kernel, Schedule
 from tvm_ext.kernels.loops.ring import Neighbour, Ring
 from tvm_ext.kernels.loops.tile import MOST_PIXELS, Sums, Tile, even_sizes, tiles
 from tvm_ext.kernels.loops.window import Axis, Window

@@ -21,7 +21,7 @@ from tvm_ext.kernels.emit.code import (
 from tvm_ext.kernels.emit.formula import SIMPLE, Formula
 from tvm_ext.kernels.emit.steps import REDUCE
 from tvm_ext.kernels.emit.view import Place, Shape, View, common_shape
-from tvm_ext.kernels.loops.kernel import ENOUGH_TASKS, Arguments, Kernel, Schedule
+from tvm_ext.kernels.kernel import ENOUGH_TASKS, Arguments, Kernel, Schedule
 
 _CHAINS = 4  # independent partial results, which hide the latency of combining
 _SPAN = 1024  # elements of a long innermost axis in one task

@@ -9,7 +9,6 @@ import numpy as np
 from tvm import tir
 from tvm.target import codegen
 
-from tvm_ext.kernels.cpu import Cpu
 from tvm_ext.kernels.emit.code import (
     Value,
     convert,
@@ -20,6 +19,7 @@ from tvm_ext.kernels.emit.code import (
     splat,
     vector_type,
 )
+from tvm_ext.kernels.isa.cpu import Cpu
 
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 

@@ -11,7 +11,7 @@ TIMINGS_TO_WIN = 3
 RATIO_TO_WIN = 0.985
 
 
-class Standings:
+class TrialResults:
     def __init__(self, trials: Iterable[Trial] = ()) -> None:
         self.ratios: dict[Settings, list[float]] = {}
         for trial in trials:

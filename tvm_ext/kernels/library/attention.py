@@ -12,8 +12,8 @@ from tvm_ext.kernels.emit import maths
 from tvm_ext.kernels.emit.code import Array, Index, ceil_div, least, literal, splat
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.view import Place
-from tvm_ext.kernels.loops.kernel import Arguments, Kernel, Schedule
-from tvm_ext.kernels.loops.product import FLOAT
+from tvm_ext.kernels.isa.product import FLOAT
+from tvm_ext.kernels.kernel import Arguments, Kernel, Schedule
 from tvm_ext.kernels.loops.tile import Sums, tiles
 
 

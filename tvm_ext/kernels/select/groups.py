@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tvm_ext.ir.graph import Graph, Kind, Node
-from tvm_ext.kernels.fusion.anchors import Anchor, Weights, read_anchor
-from tvm_ext.kernels.fusion.formulas import MOST_MEMBERS, Operands
-from tvm_ext.kernels.fusion.moves import RESHAPES, read_moves
-from tvm_ext.kernels.fusion.operators import is_elementwise, read_reduction
-from tvm_ext.kernels.loops.kernel import Kernel
+from tvm_ext.kernels.kernel import Kernel
+from tvm_ext.kernels.select.anchors import Anchor, Weights, read_anchor
+from tvm_ext.kernels.select.formulas import MOST_MEMBERS, Operands
+from tvm_ext.kernels.select.moves import RESHAPES, read_moves
+from tvm_ext.kernels.select.operators import is_elementwise, read_reduction
 
 
 @dataclass(frozen=True)
