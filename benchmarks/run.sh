@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# The benchmark, with its set-up. Arguments go to benchmarks/run.py.
+# The benchmark, with its set-up. Arguments go to benchmarks/latency/run.py.
 . "$(dirname "$0")/../ci/environment.sh"
 use_environment dev
 # Without its dependencies, which would bring its telemetry package.
 pip install --quiet --disable-pip-version-check --no-deps openvino
-python -m benchmarks.run "$@"
+python -m benchmarks.latency.run "$@"

@@ -1,8 +1,8 @@
-"""A seeded sample of ONNX's own operator tests. benchmarks/onnx_conformance.py runs them all."""
+"""A seeded sample of ONNX's own operator tests. benchmarks.conformance.onnx_nodes runs them all."""
 
 import random
 
-from benchmarks.onnx_conformance import Outcome, all_cases, is_ordinary, judge
+from testbed.onnx_conformance import Outcome, all_cases, is_ordinary, judge
 
 
 def test_a_sample_passes_or_is_refused():

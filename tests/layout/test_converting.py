@@ -7,7 +7,7 @@ from tvm import relay
 from tvm.relay.testing.temp_op_attr import TempOpAttr
 
 import tvm_ext
-from benchmarks.layout_graphs import check_values
+from testbed.layout_graphs import check_values
 from tests.support import calls, module
 from tvm_ext.ir.graph import constant
 from tvm_ext.ir.quantization import Arithmetic, with_arithmetic

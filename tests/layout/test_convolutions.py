@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tvm import relay
 
-from benchmarks.layout_interpreter import interpret
+from testbed.interpreter import interpret
 from tests.support import calls, module
 from tvm_ext.checking.equivalence import assert_close
 from tvm_ext.ir.graph import Kind, TensorType, constant

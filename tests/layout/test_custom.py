@@ -6,7 +6,7 @@ import tvm
 from tvm import relay, te, topi
 
 import tvm_ext
-from benchmarks.layout_graphs import check_values
+from testbed.layout_graphs import check_values
 from tests.support import calls, module
 from tvm_ext.ir.graph import constant
 from tvm_ext.layout import SinkLayoutTransforms, register_layout_rule

@@ -6,7 +6,7 @@ import tvm
 from tvm import relay
 
 import tvm_ext
-from benchmarks import layout_graphs, layout_models
+from testbed import layout_census, layout_graphs
 from tests.support import calls, module, run, shared
 from tvm_ext.checking.equivalence import assert_close, evaluate
 from tvm_ext.ir.graph import Kind, constant
@@ -123,7 +123,7 @@ def test_a_block_must_have_lanes():
 def test_transforms_left_in_real_models(name, most):
     mod, params = tvm_ext.load(shared(f"models/{name}.tflite"))
 
-    found = layout_models.census(tvm_ext.optimize(mod, "llvm -mcpu=core-avx2", params=params))
+    found = layout_census.census(tvm_ext.optimize(mod, "llvm -mcpu=core-avx2", params=params))
 
     assert found.transforms <= most
     assert found.packed > 20 and (found.unpacked, found.computed_weights) == (0, 0)

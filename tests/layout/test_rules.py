@@ -1,10 +1,10 @@
-"""Each family of rules between two convolutions. benchmarks/layout_sweep.py runs all pairs."""
+"""Each family of rules between two convolutions. benchmarks/layout/sweep.py runs all pairs."""
 
 import re
 
 import pytest
 
-from benchmarks import layout_sweep, layout_table, layout_variants
+from testbed import layout_sweep, layout_table, layout_variants
 from tests.support import ROOT
 from tvm_ext.layout import ConvertLayout
 

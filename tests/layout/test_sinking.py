@@ -3,8 +3,8 @@ import pytest
 import tvm
 from tvm import relay
 
-from benchmarks import layout_graphs
-from benchmarks.layout_graphs import check_values
+from testbed import layout_graphs
+from testbed.layout_graphs import check_values
 from tests.support import calls, module
 from tvm_ext.ir.graph import constant
 from tvm_ext.layout import SinkLayoutTransforms

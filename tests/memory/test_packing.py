@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from benchmarks.packing import read_problem
+from testbed.packing import read_problem
 from tests.support import shared
 from tvm_ext.memory.packing import Box, height, pack, peak
 from tvm_ext.memory.search import Search

@@ -5,8 +5,8 @@ from tvm import relay
 from tvm.relay.dataflow_pattern import is_constant, is_op, wildcard
 from tvm.relay.op.contrib.register import register_pattern_table
 
-from tests.partition import graphs
-from tests.partition.graphs import ops, regions, target
+from testbed import partition_graphs as graphs
+from testbed.partition_graphs import ops, regions, target
 from tests.support import calls, case_module, cases, module, run
 from tvm_ext import Error, assert_equivalent
 from tvm_ext.partition import AnnotateAndMerge, Partition, TransferCost, inline_regions

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from tests.partition import graphs
+from testbed import partition_graphs as graphs
 from tvm_ext.partition.connected import connected_regions, pieces
 from tvm_ext.partition.phases import Problem, fewest_regions
 

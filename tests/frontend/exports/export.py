@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.export_models import calibrated, timm
+from testbed.torch_models import calibrated, timm
 
 MODELS = {
     "resnet": lambda: timm.models.ResNet(

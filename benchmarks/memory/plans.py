@@ -1,6 +1,6 @@
 """The memory plan of each model: its size against the lower bound, its heap use, and its cost.
 
-python -m benchmarks.memory [--models NAME...]
+python -m benchmarks.memory.plans [--models NAME...]
 """
 
 import argparse
@@ -14,8 +14,8 @@ from unittest import mock
 import tvm
 
 import tvm_ext
-from benchmarks.memory_heap import heap_bytes
-from benchmarks.models import MODELS, Model, obtain
+from benchmarks.memory.heap import heap_bytes
+from benchmarks.models.catalogue import MODELS, Model, obtain
 from tvm_ext.codegen import library as memory_stage
 from tvm_ext.support import findings
 

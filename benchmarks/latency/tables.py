@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks.measure import PEERS
-from benchmarks.models import INT8
+from benchmarks.latency.measure import PEERS
+from benchmarks.models.catalogue import INT8
 
 Result = dict  # of one model: name, group, compiled {engine: facts}, runs {threads: {engine: ...}}
 Column = Callable[[Result], float | None]

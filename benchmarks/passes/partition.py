@@ -1,6 +1,6 @@
 """Region counts on random graphs against the minimum and stock TVM, and the time by size.
 
-python -m benchmarks.partition [--graphs 1000]
+python -m benchmarks.passes.partition [--graphs 1000]
 """
 
 import argparse
@@ -14,8 +14,8 @@ import numpy as np
 import tvm
 from tvm import relay
 
-from benchmarks.pass_time import cpu_seconds
-from tests.partition import graphs
+from benchmarks.passes.timing import cpu_seconds
+from testbed import partition_graphs as graphs
 from tvm_ext.partition import AnnotateAndMerge, Partition
 
 

@@ -1,6 +1,6 @@
 """Our ConvertLayout on every graph of TVM's own tests for its pass.
 
-    python -m benchmarks.layout_tvm_tests TVM/tests/python/relay/test_pass_convert_op_layout.py
+    python -m benchmarks.layout.tvm_tests TVM/tests/python/relay/test_pass_convert_op_layout.py
 
 The tests run unchanged on TVM's pass, which shows that its result is the graph that they expect.
 Ours gets the same module. It must keep the values, and leave no more transforms.
@@ -17,7 +17,7 @@ import pytest
 import tvm
 from tvm import relay
 
-from benchmarks.layout_interpreter import interpret
+from testbed.interpreter import interpret
 from tvm_ext.checking.equivalence import assert_close
 from tvm_ext.ir.graph import Graph, Node
 from tvm_ext.ir.modules import random_inputs

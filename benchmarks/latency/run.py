@@ -7,10 +7,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import peak, tables
-from benchmarks.measure import measure
-from benchmarks.memory_heap import heap_bytes
-from benchmarks.models import INT8, MODELS, Model, obtain
+from benchmarks.latency import peak, tables
+from benchmarks.latency.measure import measure
+from benchmarks.memory.heap import heap_bytes
+from benchmarks.models.catalogue import INT8, MODELS, Model, obtain
 from tvm_ext.kernels import Cpu
 from tvm_ext.support.target import resolve_target
 
@@ -18,7 +18,14 @@ ERROR_BOUND = 1e-3  # for floats; int8 has to be exact
 
 
 def compiled(model: Model, engine: str, folder: Path, target: str | None) -> dict:
-    command = [sys.executable, "-m", "benchmarks.compilers", model.name, engine, str(folder)]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.latency.compilers",
+        model.name,
+        engine,
+        str(folder),
+    ]
     subprocess.check_call(command + ([target] if target else []))
     stem = folder / f"{model.name}.{engine}"
     return json.loads(Path(f"{stem}.json").read_text()) | {

@@ -1,6 +1,6 @@
 """Compiling one model in a fresh process, by tvm_ext or by stock TVM.
 
-python -m benchmarks.compilers MODEL ENGINE FOLDER [TARGET]
+python -m benchmarks.latency.compilers MODEL ENGINE FOLDER [TARGET]
 """
 
 import json
@@ -16,7 +16,7 @@ import tvm
 from tvm import relay
 
 import tvm_ext
-from benchmarks.models import MODELS, Model
+from benchmarks.models.catalogue import MODELS, Model
 from tvm_ext.checking.samples import input_types, sample_inputs
 from tvm_ext.ir.graph import Graph, Node
 from tvm_ext.support import stock

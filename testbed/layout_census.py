@@ -1,12 +1,9 @@
-"""Counts the transforms that `optimize` leaves: python -m benchmarks.layout_models MODEL..."""
+"""Counting a module's layout transforms and its packed convolutions."""
 
-import argparse
 from dataclasses import dataclass
-from pathlib import Path
 
 import tvm
 
-import tvm_ext
 from tvm_ext.ir.graph import Graph, Kind
 
 
@@ -28,17 +25,3 @@ def census(mod: tvm.IRModule) -> Census:
         unpacked=len(convolutions) - packed,
         computed_weights=sum(node.inputs[1].kind is not Kind.CONSTANT for node in convolutions),
     )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+", type=Path)
-    parser.add_argument("--target", default="llvm -mcpu=core-avx2")
-    options = parser.parse_args()
-    for path in options.models:
-        mod, params = tvm_ext.load(path)
-        print(path.stem, census(tvm_ext.optimize(mod, options.target, params=params)), flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -5,14 +5,9 @@ import sys
 from pathlib import Path
 
 import torch
+from huggingface_hub import hf_hub_download
 
-# The CPU build of torchvision's compiled operators may be absent; only their schemas are needed.
-for _name in ("nms", "qnms"):
-    torch.library.define(f"torchvision::{_name}", "(Tensor a, Tensor b, float c) -> Tensor")
-
-import timm  # noqa: E402
-import torchvision  # noqa: E402
-from huggingface_hub import hf_hub_download  # noqa: E402
+from testbed.torch_models import calibrated, timm, torchvision
 
 PRETRAINED = {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"}
 SEEDED = {
@@ -22,19 +17,6 @@ SEEDED = {
     "shufflenet_v2": torchvision.models.shufflenet_v2_x1_0,
     "densenet121": torchvision.models.densenet121,
 }
-
-
-def calibrated(model: torch.nn.Module) -> torch.nn.Module:
-    """Give fresh weights the statistics of trained ones, or activations vanish with depth."""
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
-                parameter.add_(0.1 * torch.randn_like(parameter))
-        for layer in model.modules():
-            if isinstance(layer, torch.nn.BatchNorm2d):
-                layer.momentum = 1.0
-        model.train()(torch.rand(8, 3, 224, 224) * 2 - 1)
-    return model
 
 
 def export(name: str, path: Path) -> None:

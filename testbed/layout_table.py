@@ -1,4 +1,4 @@
-"""Prints the operator table of docs/layouts.md: python -m benchmarks.layout_table"""
+"""Prints the operator table of docs/layouts.md: python -m testbed.layout_table"""
 
 from tvm_ext.layout.custom import OWN_FAMILY
 from tvm_ext.layout.variants import RULES

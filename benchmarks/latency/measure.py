@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import runners
-from benchmarks.models import INT8, Model
+from benchmarks.latency import runners
+from benchmarks.models.catalogue import INT8, Model
 
 PEERS = ("onnxruntime", "litert", "openvino")
 

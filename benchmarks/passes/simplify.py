@@ -1,7 +1,7 @@
 """What simplifying does to a model, and how its cost grows.
 
-    python -m benchmarks.simplify effect MODEL [--shape NAME=1,128 ...]
-    python -m benchmarks.simplify scaling
+    python -m benchmarks.passes.simplify effect MODEL [--shape NAME=1,128 ...]
+    python -m benchmarks.passes.simplify scaling
 
 Times are CPU seconds. Each row is measured in a new process, so no row finds another's caches.
 """

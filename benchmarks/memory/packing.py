@@ -1,23 +1,15 @@
 """The packer on problems in MiniMalloc's CSV format (columns lower, upper, size).
 
-python -m benchmarks.packing ../shared/packing/*.csv
+python -m benchmarks.memory.packing ../shared/packing/*.csv
 """
 
 import argparse
-import csv
 import itertools
 import time
 from pathlib import Path
 
-from tvm_ext.memory.packing import Box, height, pack, peak
-
-
-def read_problem(path: Path) -> list[Box]:
-    with path.open() as rows:
-        return [
-            Box(int(row["lower"]), int(row["upper"]), 0, int(row["size"]))
-            for row in csv.DictReader(rows)
-        ]
+from testbed.packing import read_problem
+from tvm_ext.memory.packing import height, pack, peak
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """The heap that one executor of an exported library takes beside its weights (glibc only).
 
-python -m benchmarks.memory_heap model.so
+python -m benchmarks.memory.heap model.so
 """
 
 import ctypes

@@ -6,8 +6,9 @@ import venv
 from dataclasses import dataclass, field
 from pathlib import Path
 
-SHARED = Path(__file__).parents[2] / "shared" / "models"
-CACHE = Path(__file__).with_name(".cache")
+from testbed.shared_files import ROOT, SHARED
+
+CACHE = ROOT / "benchmarks" / ".cache"
 FLOAT, TRANSFORMERS, INT8 = "Float CNNs", "Transformers", "int8"
 _TOKENS = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (1, 128))
 
@@ -28,7 +29,7 @@ class Model:
 
     @property
     def path(self) -> Path:
-        return (CACHE if self.is_onnx else SHARED) / self.file
+        return (CACHE if self.is_onnx else SHARED / "models") / self.file
 
 
 MODELS = {
@@ -63,7 +64,7 @@ def obtain(models: list[Model]) -> list[Model]:
         needs = ["onnx", "numpy", "pillow", "pyyaml", "huggingface_hub", "safetensors"]
         subprocess.check_call([*install, "torch==2.13.0", *needs])
         subprocess.check_call([*install, "--no-deps", "timm", "torchvision"])
-        subprocess.check_call([python, CACHE.with_name("export_models.py"), CACHE, *missing])
+        subprocess.check_call([python, "-m", "benchmarks.models.export", CACHE, *missing], cwd=ROOT)
     for model in models:
         if not model.path.exists():
             print(f"skipping {model.name}: there is no {model.path}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Measurements, in a folder for each thing that is measured."""

@@ -1,0 +1,1 @@
+"""How many of a format's own tests pass."""

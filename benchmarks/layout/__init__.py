@@ -1,0 +1,1 @@
+"""How many layout transforms remain, and what the layout passes cost."""

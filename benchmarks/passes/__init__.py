@@ -1,0 +1,1 @@
+"""What partitioning and simplifying gain, and how their time grows."""
