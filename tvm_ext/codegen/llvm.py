@@ -4,7 +4,6 @@ An entry point loads the data pointers of its node's tensors, adds the planned o
 the body. It checks no arguments: the graph that calls it was made together with it.
 """
 
-import functools
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +19,12 @@ _BODIES_PER_MODULE = 6
 _MOST_MODULES = 8
 _VALUE_CONTENT, _TENSOR_DATA = 12, 1  # fields for tir.tvm_struct_get
 _C_PACKED_FUNC = 1
+# The C signature of a packed function. Like `_DATA`, all entry points share it, for speed.
+_PARAMETERS = [
+    tir.Var(name, "int32" if name == "count" else "handle")
+    for name in ("arguments", "codes", "count", "result", "result_code", "resource")
+]
+_DATA: dict[int, tuple[tir.PrimExpr, tir.Buffer]] = {}
 
 
 @dataclass(frozen=True)
@@ -127,18 +132,13 @@ def _without_value_lets(statement: tir.Stmt) -> tir.Stmt:
     return tir.stmt_functor.substitute(statement, loads) if loads else statement
 
 
-@functools.cache
-def _packed_parameters() -> list[tir.Var]:
-    """The C signature of a packed function. Like `_data`, all entry points share it, for speed."""
-    names = ("arguments", "codes", "count", "result", "result_code", "resource")
-    return [tir.Var(name, "int32" if name == "count" else "handle") for name in names]
-
-
-@functools.cache
 def _data(argument: int) -> tuple[tir.PrimExpr, tir.Buffer]:
     """The data pointer of a tensor argument, and a buffer of bytes that can be bound to it."""
-    tensor = tir.tvm_struct_get(_packed_parameters()[0], argument, _VALUE_CONTENT, "handle")
-    return tir.tvm_struct_get(tensor, 0, _TENSOR_DATA, "handle"), tir.decl_buffer([1], "uint8")
+    if argument not in _DATA:
+        tensor = tir.tvm_struct_get(_PARAMETERS[0], argument, _VALUE_CONTENT, "handle")
+        data = tir.tvm_struct_get(tensor, 0, _TENSOR_DATA, "handle")
+        _DATA.setdefault(argument, (data, tir.decl_buffer([1], "uint8")))  # the first thread wins
+    return _DATA[argument]
 
 
 def _address(pointer: Pointer) -> tir.PrimExpr:
@@ -161,7 +161,7 @@ def _entry_point(entry: Entry, symbol: str, body: tvm.ir.GlobalVar | None) -> ti
         data, buffer = _data(argument)
         statement = tir.LetStmt(buffer.data, data, statement)
     attrs = tvm.ir.make_node("DictAttrs", global_symbol=symbol, calling_conv=_C_PACKED_FUNC)
-    return tir.PrimFunc(_packed_parameters(), statement, tvm.ir.PrimType("int32"), attrs=attrs)
+    return tir.PrimFunc(_PARAMETERS, statement, tvm.ir.PrimType("int32"), attrs=attrs)
 
 
 def _size(size_bytes: int) -> tir.PrimExpr:

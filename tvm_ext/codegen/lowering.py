@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from tvm_ext.support.errors import Error, explained
 
 Value = int | tuple["Value", ...]  # a tensor of the program, or a Relay tuple of them
 _NAME_LIMIT = 80
+_TE_COMPILER = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,7 @@ class Lowered:
 
 
 def lower(mod: tvm.IRModule, target: tvm.target.Target) -> Lowered:
-    # The compiler's cache is global, and its key leaves out the pass context and tuning logs.
-    te_compiler.get().clear()
-    try:
-        return _Reader(mod, target).read()
-    finally:
-        te_compiler.get().clear()
+    return _Reader(mod, target).read()
 
 
 def flatten(value: Value) -> Iterator[int]:
@@ -57,6 +54,7 @@ def flatten(value: Value) -> Iterator[int]:
 
 @dataclass(frozen=True)
 class _StockKernel:
+    function: relay.Function
     body: Body
     arguments: list[int]  # the positions that the body reads; a tuple has fields that it may not
     overwritable: tuple[int, ...]
@@ -75,7 +73,7 @@ class _Reader:
     _name_counts: dict[str, int] = field(default_factory=dict)
     _weights_by_checksum: dict[tuple, list[tuple[int, np.ndarray]]] = field(default_factory=dict)
     _our_kernels: dict[str, Body] = field(default_factory=dict)
-    _stock_kernels: dict[int, _StockKernel] = field(default_factory=dict)
+    _stock_kernels: dict[int, list[_StockKernel]] = field(default_factory=dict)  # by hash
 
     def read(self) -> Lowered:
         fused = fuse(self.mod, self.target)
@@ -191,25 +189,26 @@ class _Reader:
         arguments: list[int],
         results: tuple[int, ...],
     ) -> _StockKernel:
+        similar = self._stock_kernels.setdefault(tvm.ir.structural_hash(function), [])
+        for kernel in similar:
+            if tvm.ir.structural_equal(kernel.function, function):
+                return kernel
         operators = ", ".join(dict.fromkeys(str(call.op) for call in calls))
         layers = "".join(f' (layer "{layer}")' for layer in self.layers[name][:1])
         with explained(
             f"TVM cannot compile {operators}{layers} for {self.target}",
             "Replace the operator, or give it a layout and type that TVM implements.",
         ):
-            key = te_compiler.CCacheKey(function, self.target)
-            cached = _lower_with_te(te_compiler.get(), key, "default")
-        if address(cached) not in self._stock_kernels:
-            shapes = [self.types[tensor].shape for tensor in (*arguments, *results)]
-            body = Body.of(name, with_shapes(cached.funcs[cached.prim_fn_var], shapes))
-            mentioned = set(map(address, tir.analysis.undefined_vars(body.statement)))
-            used = [i for i in range(len(arguments)) if address(body.pointers[i]) in mentioned]
-            body = body.without([i for i in range(len(arguments)) if i not in used])
-            one_result = len(body.pointers) == len(used) + 1
-            injective = one_result and all(map(is_injective, calls))
-            overwritable = body.elementwise_arguments() if injective else ()
-            self._stock_kernels[address(cached)] = _StockKernel(body, used, overwritable)
-        return self._stock_kernels[address(cached)]
+            lowered = _lower_with_te(function, self.target)
+        shapes = [self.types[tensor].shape for tensor in (*arguments, *results)]
+        body = Body.of(name, with_shapes(lowered, shapes))
+        mentioned = set(map(address, tir.analysis.undefined_vars(body.statement)))
+        used = [i for i in range(len(arguments)) if address(body.pointers[i]) in mentioned]
+        body = body.without([i for i in range(len(arguments)) if i not in used])
+        injective = len(body.pointers) == len(used) + 1 and all(map(is_injective, calls))
+        overwritable = body.elementwise_arguments() if injective else ()
+        similar.append(_StockKernel(function, body, used, overwritable))
+        return similar[-1]
 
     def _finished_call(self, call: Node, inputs: tuple[int, ...], results: tuple[int, ...]) -> None:
         if call.op == kernel_call.OP:
@@ -240,9 +239,18 @@ class _Reader:
         self.operations.append(Compute(name, inputs, results, workspaces, overwritable))
 
 
-def _lower_with_te(*arguments: object) -> tvm.Object:
-    # TECompiler.lower would bury the cause of an error under the text of the function.
-    return tvm.get_global_func("relay.backend._TECompilerLower")(*arguments)
+def _lower_with_te(function: relay.Function, target: tvm.target.Target) -> tir.PrimFunc:
+    """All threads share the compiler's cache, whose key leaves out the pass context and tuning
+    logs. So it is empty before and after, and nothing that it holds is kept."""
+    compiler, key = te_compiler.get(), te_compiler.CCacheKey(function, target)
+    with _TE_COMPILER:
+        compiler.clear()
+        try:
+            # TECompiler.lower would bury the cause of an error under the text of the function.
+            cached = tvm.get_global_func("relay.backend._TECompilerLower")(compiler, key, "default")
+        finally:
+            compiler.clear()
+    return cached.funcs[cached.prim_fn_var]
 
 
 def _in_order_of_need(operations: list[Operation], outputs: Sequence[int]) -> tuple[Operation, ...]:

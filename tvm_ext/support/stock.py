@@ -3,7 +3,10 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+
+from tvm.autotvm import tophub
 
 # Stock passes that give wrong values on some graphs, or would undo our layouts.
 UNSAFE_PASSES = (
@@ -22,19 +25,30 @@ UNSAFE_PASSES = (
 SAFE_CONFIG = {"tir.disable_cse_tir": True}
 
 
+# TVM's loggers and the environment belong to the whole process, so changing them for a while would
+# reach into other threads' builds. The two hooks below ask this instead, which each thread has.
+_quiet = ContextVar("quiet", default=False)
+
+
 @contextlib.contextmanager
 def quiet_and_offline() -> Iterator[None]:
     """Keep TVM from downloading tuning logs, and from warning that operators are untuned."""
-    loggers = [logging.getLogger(name) for name in ("autotvm", "strategy", "te_compiler", "topi")]
-    levels = [logger.level for logger in loggers]
-    asked_for_logs = "TOPHUB_LOCATION" in os.environ
-    os.environ.setdefault("TOPHUB_LOCATION", "NONE")
-    for logger in loggers:
-        logger.setLevel(logging.ERROR)
+    token = _quiet.set(True)
     try:
         yield
     finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
-        if not asked_for_logs:
-            os.environ.pop("TOPHUB_LOCATION", None)
+        _quiet.reset(token)
+
+
+def _tophub_location(stock_location: Callable[[], str] = tophub._get_tophub_location) -> str:
+    offline = _quiet.get() and tophub.AUTOTVM_TOPHUB_LOC_VAR not in os.environ
+    return tophub.AUTOTVM_TOPHUB_NONE_LOC if offline else stock_location()
+
+
+def _is_heard(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR or not _quiet.get()
+
+
+tophub._get_tophub_location = _tophub_location
+for _name in ("autotvm", "strategy", "te_compiler", "topi"):
+    logging.getLogger(_name).addFilter(_is_heard)
