@@ -8,6 +8,7 @@ import tvm
 from tvm import relay
 from tvm.contrib import graph_executor
 
+from tvm_ext.checking.running import run_executor
 from tvm_ext.ir.graph import Graph, Kind, Node
 from tvm_ext.ir.numpy_ops import evaluate_call
 from tvm_ext.ir.passes import typed
@@ -50,8 +51,8 @@ def _kernel(node: Node) -> Callable[..., Any]:
         is_tuple = isinstance(node.type, tuple)
 
         def run(*arguments: np.ndarray) -> Any:
-            executor.run(**{f"p{n}": np.array(x, order="C") for n, x in enumerate(arguments)})
-            results = [executor.get_output(n).numpy() for n in range(executor.get_num_outputs())]
+            inputs = {f"p{n}": np.array(x, order="C") for n, x in enumerate(arguments)}
+            results = run_executor(executor, inputs)
             return tuple(results) if is_tuple else results[0]
 
         _kernels[key] = run

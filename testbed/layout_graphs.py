@@ -8,9 +8,9 @@ import tvm
 from tvm import relay
 
 from testbed.interpreter import interpret
-from tvm_ext.checking.equivalence import assert_close
+from tvm_ext.checking.comparison import assert_close
+from tvm_ext.checking.inputs import random_inputs
 from tvm_ext.ir.graph import Graph, constant
-from tvm_ext.ir.modules import random_inputs
 from tvm_ext.ir.passes import typed
 from tvm_ext.layout import ConvertLayout, PackLayouts, SinkLayoutTransforms
 from tvm_ext.layout.dataflow import Dataflow

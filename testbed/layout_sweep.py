@@ -6,9 +6,10 @@ from tvm import relay
 
 from testbed.interpreter import interpret
 from testbed.layout_variants import Build, Image
-from tvm_ext.checking.equivalence import assert_close
+from tvm_ext.checking.comparison import assert_close
+from tvm_ext.checking.inputs import random_inputs
+from tvm_ext.checking.running import run_library
 from tvm_ext.ir.graph import Graph
-from tvm_ext.ir.modules import random_inputs
 from tvm_ext.ir.passes import typed
 from tvm_ext.support import stock
 
@@ -32,7 +33,7 @@ def _build_and_run(mod: tvm.IRModule, inputs: dict[str, np.ndarray]) -> list[np.
         opt_level=3, disabled_pass=stock.UNSAFE_PASSES, config=stock.SAFE_CONFIG
     )
     with context, stock.quiet_and_offline():
-        return [relay.create_executor("graph", mod).evaluate()(**inputs).numpy()]
+        return run_library(relay.build(mod, "llvm"), inputs)
 
 
 def _inner(mod: tvm.IRModule) -> int:

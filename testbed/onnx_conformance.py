@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-import tvm
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
-from tvm.contrib import graph_executor
 
 import tvm_ext
+from tvm_ext.checking.comparison import difference
+from tvm_ext.checking.running import run_library
 from tvm_ext.frontend.tensor import DTYPES
 from tvm_ext.support.errors import summarize
 
@@ -87,12 +87,7 @@ def compute(model: onnx.ModelProto, inputs: dict[str, Any]) -> list[np.ndarray]:
         onnx.save(model, path := Path(folder, "case.onnx"))
         shapes = {name: x.shape for name, x in inputs.items() if getattr(x, "size", 0)}
         mod, params = tvm_ext.load(path, shapes=shapes)
-    executor = graph_executor.GraphModule(tvm_ext.build(mod, params=params)["default"](tvm.cpu()))
-    for name, x in inputs.items():
-        if executor.get_input_index(name) >= 0:
-            executor.set_input(name, x)
-    executor.run()
-    return [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
+    return run_library(tvm_ext.build(mod, params=params), inputs)
 
 
 def judge(case: TestCase) -> tuple[Outcome, str]:
@@ -103,17 +98,13 @@ def judge(case: TestCase) -> tuple[Outcome, str]:
         return Outcome.REFUSED, str(error).partition("case.onnx: ")[2] or str(error)
     except Exception as error:
         return Outcome.RAISED, summarize(error)
-    try:
-        assert len(actual) == len(expected), f"{len(actual)} outputs"
-        for got, want in zip(actual, expected, strict=True):
-            assert (got.shape, got.dtype) == (want.shape, want.dtype), f"{got.dtype}{got.shape}"
-            if want.dtype.kind == "f":
-                # The suite's results for float16 carry the rounding of every intermediate step.
-                slack = 4 * float(np.finfo(want.dtype).eps)
-                rtol, atol = max(case.rtol, slack), max(case.atol, slack)
-                np.testing.assert_allclose(got, want, rtol=rtol, atol=atol)
-            else:
-                np.testing.assert_array_equal(got, want)
-    except AssertionError as error:
-        return Outcome.WRONG, summarize(error)
-    return Outcome.PASSED, ""
+
+    def tolerance(want: np.ndarray) -> np.ndarray | float:
+        if want.dtype.kind != "f":
+            return 0.0
+        # The suite's results for float16 carry the rounding of every intermediate step.
+        slack = 4 * float(np.finfo(want.dtype).eps)
+        return max(case.atol, slack) + max(case.rtol, slack) * np.abs(want.astype(float))
+
+    found = difference(expected, actual, tolerance)
+    return (Outcome.WRONG, found) if found else (Outcome.PASSED, "")

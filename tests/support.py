@@ -2,20 +2,21 @@
 
 import json
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tvm
 from tvm import relay
-from tvm.contrib import graph_executor
 
+from testbed.shared_files import ROOT, SHARED
+from tvm_ext.checking.inputs import random_array
+from tvm_ext.checking.running import run_library
 from tvm_ext.ir.graph import Graph, read_type
-from tvm_ext.ir.modules import bind, random_array
+from tvm_ext.ir.modules import bind
 
-ROOT = Path(__file__).parents[1]
-SHARED = ROOT.parent / "shared"
 CASES = ROOT / "tests" / "cases"
+
+run = run_library
 
 
 def unavailable(reason):
@@ -39,10 +40,9 @@ def calls(mod, *ops):
     return Graph(mod["main"].body).calls(*ops)
 
 
-def run(library, inputs):
-    executor = graph_executor.GraphModule(library["default"](tvm.cpu()))
-    executor.run(**inputs)
-    return [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
+def within(tolerance, steps=0):
+    """Floats may differ by `tolerance` of the output's largest value, and integers by `steps`."""
+    return lambda want: tolerance * abs(want).max() if want.dtype.kind == "f" else steps
 
 
 def cases(area=None):

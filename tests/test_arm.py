@@ -11,9 +11,9 @@ import pytest
 import tvm_ext
 from tests.kernels import test_convolution, test_matmul
 from tests.support import shared, unavailable
-from tvm_ext.checking.equivalence import assert_close
-from tvm_ext.cli.peers import open_peer
-from tvm_ext.ir.modules import random_inputs
+from tvm_ext.checking.comparison import assert_close
+from tvm_ext.checking.inputs import random_inputs
+from tvm_ext.checking.peers import run_peer
 
 COMPILER = "aarch64-linux-gnu-g++"
 RUNTIME = Path(sys.prefix, "aarch64", "tvm")
@@ -74,11 +74,10 @@ def test_real_models_match_litert(emulate, tmp_path, name, target, instruction):
         [sys.executable, "-m", "tvm_ext", "compile", model, "-o", library, "--target", target]
     )
     mod, _ = tvm_ext.load(model)
-    peer = open_peer(model, reference=True)
     assert instruction in disassembly(library)
     for seed in range(10 if "int8" in name else 1):
         inputs = random_inputs(mod, seed=seed)
-        expected = peer.run(inputs)
+        _, expected = run_peer(model, inputs)
         scale = max(float(np.abs(array).max()) for array in expected)
         assert_close(
             expected, emulate(library, target, inputs, expected), rtol=0, atol=1e-4 * scale

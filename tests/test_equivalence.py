@@ -4,7 +4,7 @@ from tvm import relay
 
 from tests.support import case_module, cases, module
 from tvm_ext import Error, assert_equivalent
-from tvm_ext.checking.equivalence import evaluate
+from tvm_ext.checking.unoptimised import evaluate
 
 X = relay.var("x", shape=(2, 3))
 

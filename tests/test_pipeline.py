@@ -14,8 +14,9 @@ import tvm_ext
 from tests.kernels.graphs import Maker
 from tests.support import ROOT, calls, case_module, cases, module, run
 from tvm_ext import transform
-from tvm_ext.checking.equivalence import assert_close, evaluate
-from tvm_ext.ir.modules import random_inputs
+from tvm_ext.checking.comparison import assert_close
+from tvm_ext.checking.inputs import random_inputs
+from tvm_ext.checking.unoptimised import evaluate
 
 
 def network():

@@ -17,7 +17,7 @@ from tvm import relay
 
 import tvm_ext
 from benchmarks.models.catalogue import MODELS, Model
-from tvm_ext.checking.samples import input_types, sample_inputs
+from tvm_ext.checking.inputs import random_inputs
 from tvm_ext.ir.graph import Graph, Node
 from tvm_ext.support import stock
 from tvm_ext.support.target import resolve_target
@@ -71,7 +71,7 @@ def main(name: str, engine: str, folder: str, target: str | None = None) -> None
         mod, _ = tvm_ext.load(model.path, shapes=model.shapes or None)
         heavy = ("nn.conv2d", "qnn.conv2d", "nn.dense", "qnn.dense", "nn.batch_matmul")
         facts["multiply_adds"] = sum(map(multiply_adds, Graph(mod["main"].body).calls(*heavy)))
-        inputs: dict[str, Any] = sample_inputs(input_types(mod), {}, mod)
+        inputs = random_inputs(mod, as_indices=True)
         np.savez(Path(folder, f"{name}.inputs.npz"), **inputs)
     Path(f"{stem}.json").write_text(json.dumps(facts))
 

@@ -12,6 +12,8 @@ import numpy as np
 
 from benchmarks.latency import runners
 from benchmarks.models.catalogue import INT8, Model
+from tvm_ext.checking.comparison import largest_error
+from tvm_ext.checking.peers import run_peer
 
 PEERS = ("onnxruntime", "litert", "openvino")
 
@@ -70,17 +72,17 @@ def measure(
             return stack.enter_context(contextlib.closing(Engine(name, model, folder, threads)))
 
         engines = {name: start(name) for name in [*compiled, *peers]}
-        reference = start("litert_reference") if model.group == INT8 else engines[peers[0]]
+        expected = engines[peers[0]].outputs
+        if model.group == INT8:  # LiteRT's fast kernels round otherwise than its reference ones
+            _, expected = run_peer(model.path, np.load(folder / f"{model.name}.inputs.npz"))
         turns = [{name: engine.turn() for name, engine in engines.items()} for _ in range(rounds)]
     return {
         name: {
             "seconds": statistics.median(statistics.median(turn[name]) for turn in turns),
-            "error": max(map(_error, engine.outputs, reference.outputs)),
+            "error": largest_error(
+                expected,
+                [x.reshape(like.shape) for x, like in zip(engine.outputs, expected, strict=True)],
+            ),
         }
         for name, engine in engines.items()
     }
-
-
-def _error(actual: np.ndarray, expected: np.ndarray) -> float:
-    exact = expected.astype("float64")
-    return float(np.abs(actual.reshape(exact.shape) - exact).max() / np.abs(exact).max())

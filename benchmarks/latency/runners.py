@@ -4,7 +4,6 @@ It saves its outputs, then answers each line of its standard input with a list o
 Inputs are bound once, so every engine is timed on its run alone.
 """
 
-import functools
 import json
 import os
 import sys
@@ -44,11 +43,10 @@ def onnx_runtime(path: str, inputs: Inputs, threads: int) -> Session:
     return lambda: session.run_with_iobinding(binding), binding.copy_outputs_to_cpu
 
 
-def litert(path: str, inputs: Inputs, threads: int, kernels: str = "AUTO") -> Session:
-    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+def litert(path: str, inputs: Inputs, threads: int) -> Session:
+    from ai_edge_litert.interpreter import Interpreter
 
-    resolver = OpResolverType[kernels]
-    session = Interpreter(path, num_threads=threads, experimental_op_resolver_type=resolver)
+    session = Interpreter(path, num_threads=threads)
     session.allocate_tensors()
     for detail, array in zip(session.get_input_details(), inputs.values(), strict=True):
         session.set_tensor(detail["index"], array)
@@ -81,7 +79,6 @@ RUNTIMES: dict[str, Callable[[str, Inputs, int], Session]] = {
     "tvm": tvm_library,
     "onnxruntime": onnx_runtime,
     "litert": litert,
-    "litert_reference": functools.partial(litert, kernels="BUILTIN_REF"),
     "openvino": openvino,
 }
 

@@ -18,9 +18,9 @@ import tvm
 from tvm import relay
 
 from testbed.interpreter import interpret
-from tvm_ext.checking.equivalence import assert_close
+from tvm_ext.checking.comparison import assert_close
+from tvm_ext.checking.inputs import random_inputs
 from tvm_ext.ir.graph import Graph, Node
-from tvm_ext.ir.modules import random_inputs
 from tvm_ext.ir.passes import rewrite_functions, typed
 from tvm_ext.layout import ConvertLayout
 from tvm_ext.support.errors import summarize

@@ -16,8 +16,9 @@ import tvm_ext
 from tests.backends.networks import build, needs_dnnl, require_backend, run_litert, weight
 from tests.support import module, run, shared
 from tvm_ext.backends.dnnl import library as onednn
-from tvm_ext.checking.equivalence import assert_close, evaluate
-from tvm_ext.ir.modules import random_inputs
+from tvm_ext.checking.comparison import assert_close
+from tvm_ext.checking.inputs import random_inputs
+from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.partition import AnnotateAndMerge, Partition
 
 pytestmark = needs_dnnl

@@ -8,8 +8,9 @@ from tvm import relay
 
 from tests.backends.networks import build, needs_dnnl, weight
 from tests.support import calls, module, run
-from tvm_ext.checking.equivalence import assert_close, evaluate
-from tvm_ext.ir.modules import random_inputs
+from tvm_ext.checking.comparison import assert_close
+from tvm_ext.checking.inputs import random_inputs
+from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.partition import Partition
 from tvm_ext.support import findings
 

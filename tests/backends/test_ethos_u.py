@@ -15,8 +15,9 @@ from tvm_ext import backends
 from tvm_ext.backends.ethos_u import vela
 from tvm_ext.backends.ethos_u.flatbuffer import results_on_cpu, serialize
 from tvm_ext.backends.ethos_u.model import to_model
-from tvm_ext.checking.equivalence import assert_close, evaluate
-from tvm_ext.ir.modules import random_inputs
+from tvm_ext.checking.comparison import assert_close
+from tvm_ext.checking.inputs import random_inputs
+from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.ir.quantization import Arithmetic, with_arithmetic
 from tvm_ext.partition import Partition
 from tvm_ext.support import findings

@@ -11,7 +11,7 @@ import pytest
 import tvm_ext
 from tests.cli import models
 from tests.support import shared, unavailable
-from tvm_ext.checking.samples import input_types, sample_inputs
+from tvm_ext.checking.inputs import random_inputs
 from tvm_ext.cli.library import Library
 
 OTHER = "x86_64" if platform.machine() in ("aarch64", "arm64") else "aarch64"
@@ -51,7 +51,7 @@ def test_without_a_peer_unoptimised_tvm_is_the_reference(cli, model, monkeypatch
 def test_sample_indices_span_their_table_and_stay_inside(cli):
     mod, _ = tvm_ext.load(models.write_lookup(Path("lookup.onnx")))
 
-    assert set(sample_inputs(input_types(mod), {}, mod)["ids"]) == {0, 1, 2, 3, 4}
+    assert set(random_inputs(mod, as_indices=True)["ids"]) == {0, 1, 2, 3, 4}
     assert "ONNX Runtime: equal values" in cli("compile", "lookup.onnx", "-o", "m.so").out
 
 
@@ -60,7 +60,7 @@ def test_wrong_values_fail_the_check(cli, model, monkeypatch):
     monkeypatch.setattr("tvm_ext.cli.building.load", lambda *_, **__: (wrong, {}))
     Path("m.so").write_text("earlier")
 
-    cli("compile", model, "-o", "m.so").fails_with("output 0 differs from ONNX Runtime")
+    cli("compile", model, "-o", "m.so").fails_with("against ONNX Runtime, output 0 differs")
 
     assert Path("m.so").read_text() == "earlier"
 

@@ -10,7 +10,7 @@ import pytest
 import tvm_ext
 from tests.cli import models
 from tests.support import ROOT, run
-from tvm_ext.checking.deviation import largest_error
+from tvm_ext.checking.comparison import largest_error
 from tvm_ext.cli import demo_network
 from tvm_ext.cli.arguments import parse
 

@@ -10,8 +10,8 @@ import tvm_ext
 from tests.cli import models
 from tests.cli.models import IMAGE, OFFSET
 from tests.support import module
+from tvm_ext.checking.peers import run_peer
 from tvm_ext.cli.machine import own_features
-from tvm_ext.cli.peers import open_peer
 from tvm_ext.codegen.stamp import Stamp
 
 
@@ -30,7 +30,7 @@ def test_npz_and_named_npy_inputs_give_onnx_runtimes_outputs(cli, model, library
 
     for path in ("one.npz", "two"):
         with np.load(path) as outputs:
-            for number, expected in enumerate(open_peer(model).run(inputs)):
+            for number, expected in enumerate(run_peer(model, inputs)[1]):
                 np.testing.assert_allclose(outputs[f"output_{number}"], expected, atol=1e-5)
 
 

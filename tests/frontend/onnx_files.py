@@ -2,9 +2,12 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 
-from tests.frontend.tflite_files import compiled, random
+from tests.frontend.tflite_files import loaded_and_compiled, random, spanning_inputs
+from tests.support import within
+from tvm_ext.checking.comparison import difference, proves_nothing
+from tvm_ext.checking.peers import run_onnx_runtime
+from tvm_ext.checking.running import run_executor
 
 
 def write(folder, text, opset=21, **weights):
@@ -30,35 +33,10 @@ def floats(*shape, dtype="float32"):
     return random(np.random.default_rng(shape), shape, dtype)
 
 
-def session(path):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    return onnxruntime.InferenceSession(path, options)
-
-
-def random_inputs(reference, shapes=None):
-    rng, names = np.random.default_rng(0), {"float": "float32", "double": "float64"}
-    inputs = {}
-    for info in reference.get_inputs():
-        dtype = info.type.removeprefix("tensor(").removesuffix(")")
-        inputs[info.name] = random(
-            rng, (shapes or {}).get(info.name, info.shape), names.get(dtype, dtype)
-        )
-    return inputs
-
-
 def assert_matches_onnxruntime(path, *, shapes=None, tolerance=1e-4, steps=0, **given):
-    """Floats may differ by `tolerance` of the output's largest value, and integers by `steps`."""
-    reference, executor = session(path), compiled(path, shapes=shapes)
-    inputs = random_inputs(reference, shapes) | given
-    executor.run(**{name: x for name, x in inputs.items() if executor.get_input_index(name) >= 0})
-    wrong = []
-    for number, want in enumerate(reference.run(None, inputs)):
-        got = executor.get_output(number).numpy()
-        allowed = tolerance * abs(want).max() if want.dtype.kind == "f" else steps
-        if (got.shape, got.dtype) != (want.shape, want.dtype):
-            wrong.append(f"output {number} is {got.dtype}{got.shape}, not {want.dtype}{want.shape}")
-        elif not (error := abs(got.astype("float64") - want).max()) <= allowed:
-            wrong.append(f"output {number} is off by {error}")
-    assert not wrong, wrong
+    mod, executor = loaded_and_compiled(path, shapes)
+    inputs = spanning_inputs(mod, np.random.default_rng(0)) | given
+    expected = run_onnx_runtime(path, inputs)
+    assert not proves_nothing(expected)
+    found = difference(expected, run_executor(executor, inputs), within(tolerance, steps))
+    assert not found, found

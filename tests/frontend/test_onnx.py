@@ -12,13 +12,13 @@ import tvm_ext
 from tests.frontend.onnx_files import (
     assert_matches_onnxruntime,
     floats,
-    random_inputs,
-    session,
     write,
     write_cases,
 )
 from tests.frontend.tflite_files import compiled
 from tests.support import calls
+from tvm_ext.checking.inputs import random_inputs
+from tvm_ext.checking.peers import run_onnx_runtime
 
 EXPORTS = Path(__file__).with_name("exports")
 
@@ -152,7 +152,7 @@ def test_models_from_onnxruntimes_quantizer(form, tmp_path):
         a = Conv<pads=[1, 1, 1, 1]>(x, w, b)  c = Add(a, x)  d = Sigmoid(c)  e = Mul(d, c)
         f = Concat<axis=1>(e, a)  p = GlobalAveragePool(f)  q = Flatten(p)  y = Gemm(q, v, u) }"""
     plain = write(tmp_path, text, w=floats(4, 4, 3, 3), b=floats(4), v=floats(8, 5), u=floats(5))
-    path, batches = tmp_path / "quantized.onnx", iter([random_inputs(session(plain))])
+    path, batches = tmp_path / "quantized.onnx", iter([random_inputs(tvm_ext.load(plain)[0])])
 
     class Reader(quantization.CalibrationDataReader):
         def get_next(self):
@@ -182,10 +182,10 @@ def test_shapes_that_depend_on_the_data_run_on_the_vm(tmp_path):
         positive = Relu(scores)
         where = NonZero(positive) }"""
     path = write(tmp_path, text, count=[8], overlap=np.float32([0.2]), two=2)
-    inputs = random_inputs(session(path))
     mod, _ = tvm_ext.load(path)
+    inputs = random_inputs(mod)
     machine = tvm.runtime.vm.VirtualMachine(relay.vm.compile(mod, "llvm"), tvm.cpu())
-    for got, want in zip(machine.run(**inputs), session(path).run(None, inputs), strict=True):
+    for got, want in zip(machine.run(**inputs), run_onnx_runtime(path, inputs), strict=True):
         np.testing.assert_array_equal(got.numpy(), want)
 
 

@@ -4,10 +4,9 @@ import os
 
 import pytest
 from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.interpreter import OpResolverType
 
 from tests.frontend.onnx_files import assert_matches_onnxruntime
-from tests.frontend.tflite_files import Writer, assert_matches_litert, litert
+from tests.frontend.tflite_files import Writer, assert_matches_litert
 from tests.support import shared
 
 
@@ -38,7 +37,7 @@ def test_a_model_that_only_tflite_micro_accepts(tmp_path):
     for tensor in mended.model.subgraphs[0].tensors:
         if len(tensor.shape) == 1 and tensor.quantization:
             tensor.quantization.quantizedDimension = 0
-    assert_matches_litert(path, runs=100, reference=litert(mended.save(tmp_path)))
+    assert_matches_litert(path, runs=100, reference=mended.save(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -61,7 +60,7 @@ def test_float_models(name):
 def test_selfie_segmentation():
     """Only LiteRT's default delegate knows MediaPipe's transposed convolution."""
     path = shared("models/mp_selfie_segmentation.tflite")
-    assert_matches_litert(path, tolerance=1e-3, reference=litert(path, OpResolverType.AUTO))
+    assert_matches_litert(path, tolerance=1e-3, kernels="AUTO")
 
 
 def test_text_direction_classifier():

@@ -5,7 +5,6 @@ import struct
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.interpreter import OpResolverType
 from flatbuffers import flexbuffers
 
 import tvm_ext
@@ -17,10 +16,12 @@ from tests.frontend.tflite_files import (
     Writer,
     assert_matches_litert,
     compiled,
-    litert,
-    random,
+    loaded_and_compiled,
+    spanning_inputs,
 )
 from tests.support import calls
+from tvm_ext.checking.peers import run_litert
+from tvm_ext.checking.running import run_executor
 
 
 def test_arithmetic(tmp_path):
@@ -55,7 +56,7 @@ def test_local_response_normalization(tmp_path):
     x = m.input((2, 3, 4, 5))
     m.op("LOCAL_RESPONSE_NORMALIZATION", [x], options="LocalResponseNormalization", **fields)
     path = m.save(tmp_path)
-    assert_matches_litert(path, reference=litert(path, OpResolverType.AUTO))
+    assert_matches_litert(path, kernels="AUTO")
 
 
 def test_movement(tmp_path):
@@ -178,14 +179,11 @@ def test_detection_post_processing(background, tmp_path):
     options |= {"y_scale": 10.0, "x_scale": 9.0, "h_scale": 5.0, "w_scale": 4.0}
     operands = [m.input((1, 30, 4)), m.input((1, 30, 3 + background)), anchors]
     m.op("TFLite_Detection_PostProcess", operands, options=flexbuffers.Dumps(options), count=4)
-    interpreter, executor = litert(m.save(tmp_path)), compiled(m.save(tmp_path))
+    mod, executor = loaded_and_compiled(path := m.save(tmp_path))
     for _ in range(5):
-        for info in interpreter.get_input_details():
-            interpreter.set_tensor(info["index"], x := random(m.rng, info["shape"], "float32"))
-            executor.set_input(info["name"], x)
-        interpreter.invoke()
-        executor.run()
-        *fields, (count,) = (interpreter.get_tensor(index) for index in m.graph.outputs)
+        inputs = spanning_inputs(mod, m.rng)
+        run_executor(executor, inputs)
+        *fields, (count,) = run_litert(path.read_bytes(), inputs)
         assert executor.get_output(3).numpy() == count > 0
         for number, field in enumerate(fields):
             field[:, int(count) :] = 0  # LiteRT leaves these unset

@@ -4,10 +4,14 @@ import flatbuffers
 import numpy as np
 import tvm
 from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from tvm.contrib import graph_executor
 
 import tvm_ext
+from tests.support import within
+from tvm_ext.checking.comparison import difference, proves_nothing
+from tvm_ext.checking.inputs import input_types
+from tvm_ext.checking.peers import run_litert
+from tvm_ext.checking.running import run_executor
 
 SAME, VALID = 0, 1
 RELU, RELU_N1_TO_1, RELU6, TANH = 1, 2, 3, 4
@@ -91,36 +95,31 @@ def random(rng, shape, dtype):
     return rng.integers(low, high + 1, shape).astype(dtype)
 
 
-def litert(path, resolver=OpResolverType.BUILTIN_REF):
-    interpreter = Interpreter(str(path), experimental_op_resolver_type=resolver)
-    interpreter.allocate_tensors()
-    return interpreter
-
-
-def compiled(path, target=None, shapes=None):
+def loaded_and_compiled(path, shapes=None):
     mod, params = tvm_ext.load(path, shapes=shapes)
-    return graph_executor.GraphModule(
-        tvm_ext.build(mod, target, params=params)["default"](tvm.cpu())
-    )
+    library = tvm_ext.build(mod, params=params)
+    return mod, graph_executor.GraphModule(library["default"](tvm.cpu()))
 
 
-def assert_matches_litert(path, *, runs=1, tolerance=1e-4, steps=0, reference=None, inputs=None):
-    """Floats may differ by `tolerance` of the output's largest value, and integers by `steps`."""
-    interpreter, executor, rng = reference or litert(path), compiled(path), np.random.default_rng(0)
+def compiled(path):
+    return loaded_and_compiled(path)[1]
+
+
+def spanning_inputs(mod, rng):
+    """Integers take their whole range, so that saturation and wrapping are reached."""
+    return {name: random(rng, t.shape, t.dtype) for name, t in input_types(mod).items()}
+
+
+def assert_matches_litert(
+    path, *, runs=1, tolerance=1e-4, steps=0, reference=None, kernels="BUILTIN_REF", inputs=None
+):
+    """`reference` is a file for LiteRT to run in place of `path`."""
+    (mod, executor), rng = loaded_and_compiled(path), np.random.default_rng(0)
     for _ in range(runs):
-        interpreter.reset_all_variables()
-        for number, info in enumerate(interpreter.get_input_details()):
-            x = inputs[number] if inputs else random(rng, info["shape"], info["dtype"])
-            interpreter.set_tensor(info["index"], x)
-            if executor.get_input_index(info["name"]) >= 0:
-                executor.set_input(info["name"], x)
-        interpreter.invoke()
-        executor.run()
-        wrong = []
-        for number, info in enumerate(interpreter.get_output_details()):
-            want, got = interpreter.get_tensor(info["index"]), executor.get_output(number).numpy()
-            assert (got.shape, got.dtype) == (want.shape, want.dtype), info["name"]
-            allowed = tolerance * abs(want).max() if want.dtype.kind == "f" else steps
-            if not (error := abs(got.astype("float64") - want).max()) <= allowed:
-                wrong.append(f"{info['name']} is off by {error}")
-        assert not wrong, wrong
+        values = spanning_inputs(mod, rng)
+        if inputs:
+            values = dict(zip(values, inputs, strict=True))
+        expected = run_litert((reference or path).read_bytes(), values, kernels)
+        assert not proves_nothing(expected)
+        found = difference(expected, run_executor(executor, values), within(tolerance, steps))
+        assert not found, found

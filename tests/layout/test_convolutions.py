@@ -6,9 +6,9 @@ from tvm import relay
 
 from testbed.interpreter import interpret
 from tests.support import calls, module
-from tvm_ext.checking.equivalence import assert_close
+from tvm_ext.checking.comparison import assert_close
+from tvm_ext.checking.inputs import random_array, random_inputs
 from tvm_ext.ir.graph import Kind, TensorType, constant
-from tvm_ext.ir.modules import random_array, random_inputs
 from tvm_ext.layout import ConvertLayout, PackLayouts
 
 PACKED = ("nn.contrib_conv2d_NCHWc", "nn.contrib_depthwise_conv2d_NCHWc")

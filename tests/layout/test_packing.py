@@ -8,9 +8,10 @@ from tvm import relay
 import tvm_ext
 from testbed import layout_census, layout_graphs
 from tests.support import calls, module, run, shared
-from tvm_ext.checking.equivalence import assert_close, evaluate
+from tvm_ext.checking.comparison import assert_close
+from tvm_ext.checking.inputs import random_inputs
+from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.ir.graph import Kind, constant
-from tvm_ext.ir.modules import random_inputs
 from tvm_ext.layout import PackLayouts
 from tvm_ext.support import stock
 

@@ -9,11 +9,12 @@ from tvm import relay, te
 from tvm.contrib import graph_executor
 
 from tests.support import module, run
-from tvm_ext.checking.equivalence import assert_close, evaluate
+from tvm_ext.checking.comparison import assert_close
+from tvm_ext.checking.inputs import random_inputs
+from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.codegen import compile_library
 from tvm_ext.ir.graph import TensorType
 from tvm_ext.ir.kernel_call import KernelCall
-from tvm_ext.ir.modules import random_inputs
 from tvm_ext.support import findings
 
 PASSES = [f"tvm_ext.transform.{name}" for name in ("ShareViews", "ComputeInPlace", "PlanArena")]

@@ -14,9 +14,9 @@ from tvm.contrib.debugger import debug_executor
 from tests.memory.building import PASSES, barrier, build, doubling_kernel
 from tests.support import module, run, unavailable
 from tvm_ext import Error
+from tvm_ext.checking.inputs import random_inputs
 from tvm_ext.ir.graph import TensorType
 from tvm_ext.ir.kernel_call import KernelCall
-from tvm_ext.ir.modules import random_inputs
 
 X = relay.var("x", shape=(8, 128))
 UNARY = [relay.exp, relay.abs, relay.negative, relay.floor, relay.sigmoid, relay.ceil, relay.tanh]

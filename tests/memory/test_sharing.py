@@ -10,10 +10,10 @@ from tvm import relay, tir
 
 from tests.memory.building import PASSES, barrier, build, doubling_kernel, run_without_copies
 from tests.support import case_module, cases, module, run
-from tvm_ext.checking.equivalence import evaluate
+from tvm_ext.checking.inputs import random_inputs
+from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.ir.graph import TensorType
 from tvm_ext.ir.kernel_call import KernelCall
-from tvm_ext.ir.modules import random_inputs
 
 
 def check_both_ways(built):

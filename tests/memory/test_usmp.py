@@ -3,8 +3,8 @@ import tvm
 from tvm import relay
 
 from tests.support import module
-from tvm_ext.checking.equivalence import evaluate
-from tvm_ext.ir.modules import random_inputs
+from tvm_ext.checking.inputs import random_inputs
+from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.memory.usmp import USMP_ALGORITHM
 
 

@@ -6,9 +6,11 @@ import tvm
 from tvm import relay
 
 import tvm_ext
-from tests.frontend.tflite_files import Writer, litert, random
+from tests.frontend.tflite_files import Writer, random
 from tests.support import calls, module, run
-from tvm_ext.checking.equivalence import evaluate
+from tvm_ext.checking.comparison import assert_close
+from tvm_ext.checking.peers import run_peer
+from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.ir.graph import Graph, constant
 from tvm_ext.ir.quantization import Arithmetic, with_arithmetic
 from tvm_ext.quantized import LowerQuantized
@@ -125,16 +127,11 @@ def test_the_pass_keeps_names_and_its_input_and_changes_nothing_again(tmp_path):
 
 @pytest.mark.parametrize(("level", "target"), [(0, "llvm"), (4, None)])
 def test_no_level_or_target_changes_the_bits(level, target, tmp_path):
-    reference, x = (
-        litert(path := small_model(tmp_path)),
-        random(np.random.default_rng(1), (1, 6, 6, 4), "int8"),
-    )
-    reference.set_tensor(0, x)
-    reference.invoke()
+    path = small_model(tmp_path)
+    inputs = {"t0": random(np.random.default_rng(1), (1, 6, 6, 4), "int8")}
     with tvm.transform.PassContext(opt_level=level):
         library = tvm_ext.build(tvm_ext.load(path)[0], target)
-    for got, info in zip(run(library, {"t0": x}), reference.get_output_details(), strict=True):
-        np.testing.assert_array_equal(got, reference.get_tensor(info["index"]))
+    assert_close(run_peer(path, inputs)[1], run(library, inputs), rtol=0, atol=0)
 
 
 def test_stock_tvm_builds_what_load_returns(tmp_path):

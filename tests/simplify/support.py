@@ -7,9 +7,9 @@ import tvm
 from tvm import relay
 
 from tests.support import calls, module
-from tvm_ext.checking.equivalence import evaluate
+from tvm_ext.checking.inputs import random_inputs
+from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.ir.graph import Graph, Kind
-from tvm_ext.ir.modules import random_inputs
 from tvm_ext.ir.numpy_ops import evaluate_call
 
 

@@ -7,7 +7,7 @@ from tvm import relay
 
 from tests.simplify.support import interpret, ops
 from tests.support import module
-from tvm_ext.checking.equivalence import evaluate
+from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.ir.graph import constant
 from tvm_ext.simplify import EliminateNoOps, FoldConstants, FoldScales, Simplify
 

@@ -4,7 +4,7 @@ from tvm import relay
 
 from tests.simplify.support import STAYS, Examples, constants, ops
 from tests.support import module
-from tvm_ext.checking.equivalence import evaluate
+from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.ir.graph import constant
 from tvm_ext.simplify import FoldScales
 

@@ -13,8 +13,8 @@ from tvm import relay
 import tvm_ext
 from tests.support import ROOT, calls, module, run
 from tests.tuning.networks import CPU, TARGET, convolution, dense, tasks
-from tvm_ext.checking.equivalence import evaluate
-from tvm_ext.ir.modules import random_inputs
+from tvm_ext.checking.inputs import random_inputs
+from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.tuning import records, tuner
 from tvm_ext.tuning.records import Machine, Trial, Verdict
 from tvm_ext.tuning.workload import cpu_name, model_name

@@ -1,1 +1,1 @@
-"""Whether results are right: inputs, references, and the comparison."""
+"""Whether results are right: inputs, references (peers, unoptimised TVM), and the comparison."""

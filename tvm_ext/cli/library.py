@@ -14,6 +14,7 @@ import numpy as np
 import tvm
 from tvm.contrib.graph_executor import GraphModule
 
+from tvm_ext.checking.running import run_executor
 from tvm_ext.cli.machine import obstacle_to_running, platform_of
 from tvm_ext.codegen.stamp import Stamp
 from tvm_ext.ir.graph import TensorType
@@ -50,13 +51,11 @@ class Library:
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         with explained("the library failed", "Check its inputs."):
-            _feed(self.executor, inputs)
-            self.executor.run()
-        return [self.executor.get_output(i).numpy() for i in range(len(self.graph["heads"]))]
+            return run_executor(self.executor, inputs)
 
     def profiler(self, inputs: Mapping[str, np.ndarray]) -> tvm.runtime.PackedFunc:
         executor = GraphModule(self._factory["debug_create"](self._name, tvm.cpu()))
-        _feed(executor, inputs)
+        run_executor(executor, inputs)
         return executor.module["profile"]
 
     def _read_inputs(self) -> dict[str, TensorType]:
@@ -77,12 +76,6 @@ def is_library(path: Path) -> bool:
     except OSError:
         return False
     return head in (_ELF, _MACH_O) or (head.startswith(_GZIP) and path.suffix == ".tar")
-
-
-def _feed(executor: GraphModule, inputs: Mapping[str, np.ndarray]) -> None:
-    for name, array in inputs.items():
-        if executor.get_input_index(name) >= 0:
-            executor.set_input(name, array)
 
 
 def _cannot_run(obstacle: str) -> str:

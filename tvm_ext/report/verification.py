@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_ext.checking.deviation import largest_error, proves_nothing, tolerance
-from tvm_ext.checking.equivalence import evaluate
-from tvm_ext.checking.samples import input_types, sample_inputs
+from tvm_ext.checking.comparison import difference, proves_nothing
+from tvm_ext.checking.inputs import input_types, random_inputs
+from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.ir.graph import TensorType
 from tvm_ext.ir.modules import as_module
 from tvm_ext.ir.passes import typed
@@ -42,7 +42,7 @@ class Verifier:
             actual = self._run(after, expected.inputs)
         except Error as error:
             return f"not checked: {error}"
-        if (detail := _difference(expected.outputs, actual.outputs)) is None:
+        if (detail := difference(expected.outputs, actual.outputs)) is None:
             return SAME
         self.first_change = {"pass": name, "detail": detail}
         warnings.warn(f"the pass {name} changes the module's values: {detail}", stacklevel=1)
@@ -62,7 +62,7 @@ class Verifier:
         if inputs is None:
             earlier = self._runs[-1].inputs if self._runs else None
             fits = earlier is not None and _types_of(earlier) == types
-            inputs = earlier if earlier and fits else sample_inputs(types, {}, mod)
+            inputs = earlier if earlier and fits else random_inputs(mod, as_indices=True)
         elif not types.items() <= _types_of(inputs).items():
             raise Error("the pass changes the module's inputs")
         self._runs.append(_Run(snapshot, inputs, evaluate(mod, inputs)))
@@ -78,14 +78,3 @@ def _alike(a: Snapshot, b: Snapshot) -> bool:
 
 def _types_of(inputs: dict[str, np.ndarray]) -> dict[str, TensorType]:
     return {name: TensorType(array.shape, str(array.dtype)) for name, array in inputs.items()}
-
-
-def _difference(expected: list[np.ndarray], actual: list[np.ndarray]) -> str | None:
-    if len(expected) != len(actual):
-        return f"{len(expected)} outputs became {len(actual)}"
-    for number, (want, got) in enumerate(zip(expected, actual, strict=True)):
-        if (want.shape, want.dtype) != (got.shape, got.dtype):
-            return f"output {number} became {got.dtype}{list(got.shape)}"
-        if (error := largest_error([want], [got])) > tolerance(want):
-            return f"output {number} moved by {error:.2g} of its largest value"
-    return None

@@ -8,6 +8,8 @@ import tvm
 from tvm.relay.backend import Runtime
 from tvm.target import Target
 
+from tvm_ext.checking.comparison import difference
+from tvm_ext.checking.inputs import MASK, random_array
 from tvm_ext.codegen.bodies import Body
 from tvm_ext.codegen.llvm import Entry, Pointer, compile_entries
 from tvm_ext.ir.graph import TensorType
@@ -16,7 +18,7 @@ from tvm_ext.kernels.passes import lower
 from tvm_ext.support.target import resolve_target
 from tvm_ext.tuning import stopwatch
 from tvm_ext.tuning.devices import QUEUE_SECONDS, Device, Farm
-from tvm_ext.tuning.timing import FEWEST_ROUNDS, agree, sample, take_turns
+from tvm_ext.tuning.timing import FEWEST_ROUNDS, take_turns
 from tvm_ext.tuning.worker import Step
 
 _BUILD_SECONDS = 60.0
@@ -77,7 +79,7 @@ def time_schedules(
         yield Step(_BUILD_SECONDS)
         candidate = runner.prepare(schedule)
         yield Step(_HANG_SECONDS + 20 * FEWEST_ROUNDS * once, (schedule,))
-        if not agree(expected, runner.values(candidate)):
+        if difference([expected], [runner.values(candidate)]):
             raise WrongValues("its values differ from the untuned schedule's")
         untuned_seconds, seconds = take_turns([baseline, candidate], _TIMING_SECONDS)
         yield Timing(schedule, seconds, untuned_seconds)
@@ -147,9 +149,9 @@ class _Runner:
     def __init__(self, bench: _Bench, device: Device) -> None:
         self.bench, self.device = bench, device
         self.modules: dict[int, tvm.runtime.Module] = {}
-        problem, rng = bench.problem, np.random.default_rng(0)
+        problem, known, rng = bench.problem, bench.problem.constants, np.random.default_rng(0)
         self.operands = [
-            self._array(problem.constants[n] if n in problem.constants else sample(tensor, rng))
+            self._array(known[n] if n in known else random_array(tensor, rng, MASK))
             for n, tensor in enumerate(problem.operands)
         ]
         # An element that a candidate fails to write must not keep the right value.

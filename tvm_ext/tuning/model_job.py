@@ -11,9 +11,12 @@ import tvm
 from tvm.contrib import graph_executor
 from tvm.relay.backend.executor_factory import GraphExecutorFactoryModule
 
+from tvm_ext.checking.comparison import difference
+from tvm_ext.checking.inputs import MASK, random_array
+from tvm_ext.checking.running import run_executor
 from tvm_ext.ir.graph import TensorType
 from tvm_ext.tuning.devices import QUEUE_SECONDS, Device, Farm
-from tvm_ext.tuning.timing import agree, sample, take_turns
+from tvm_ext.tuning.timing import take_turns
 from tvm_ext.tuning.worker import Step
 
 _SESSION_SECONDS = 600.0
@@ -42,32 +45,23 @@ def time_models(
     """The latency of each build; infinite if its values are not those of the first."""
     yield Step(QUEUE_SECONDS + _SESSION_SECONDS)
     device, rng = Device(farm, _SESSION_SECONDS), np.random.default_rng(0)
-    values = {name: sample(tensor, rng) for name, tensor in inputs.items()}
-    executors = [_executor(build, values, device) for build in builds]
+    values = {name: random_array(tensor, rng, MASK) for name, tensor in inputs.items()}
+    executors = [_executor(build, device) for build in builds]
+    expected = run_executor(executors[0], values)
     once = _timer(executors[0], device, 1)().mean
     yield Step(30 + 2 * seconds + 100 * len(builds) * once)
-    outputs = [_outputs(executor) for executor in executors]
-    right = [n for n, found in enumerate(outputs) if all(map(agree, outputs[0], found))]
+    outputs = [run_executor(executor, values) for executor in executors]
+    right = [n for n, found in enumerate(outputs) if not difference(expected, found)]
     timers = [_timer(executors[n], device, math.ceil(_TURN_SECONDS / once)) for n in right]
     times = take_turns([functools.partial(lambda t: t().mean, timer) for timer in timers], seconds)
     latencies = dict(zip(right, times, strict=True))
     yield [latencies.get(number, math.inf) for number in range(len(builds))]
 
 
-def _executor(
-    build: Saved, values: dict[str, np.ndarray], device: Device
-) -> graph_executor.GraphModule:
+def _executor(build: Saved, device: Device) -> graph_executor.GraphModule:
     executor = graph_executor.create(build.graph, device.load_archive(build.code), device.cpu)
     executor.load_params(build.weights.read_bytes())
-    for name, value in values.items():
-        if executor.get_input_index(name) >= 0:
-            executor.set_input(name, value)
     return executor
-
-
-def _outputs(executor: graph_executor.GraphModule) -> list[np.ndarray]:
-    executor.run()
-    return [executor.get_output(n).numpy() for n in range(executor.get_num_outputs())]
 
 
 def _timer(

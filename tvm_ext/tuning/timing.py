@@ -1,4 +1,4 @@
-"""What timing kernels and timing models share: taking turns, and comparing values."""
+"""What timing kernels and timing models share: taking turns."""
 
 import statistics
 import time
@@ -6,11 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tvm_ext.ir.graph import TensorType
-from tvm_ext.ir.modules import random_array
-
 FEWEST_ROUNDS = 5
-_TOLERANCE = 1e-3  # of the largest value
 _HOPELESS_RATIO = 1.25
 
 
@@ -29,18 +25,3 @@ def take_turns(runs: Sequence[Callable[[], float]], seconds: float) -> list[floa
     quiet = sorted(rounds, key=sum)[: len(rounds) // 2 + 1]
     base = statistics.median(times[0] for times in quiet)
     return [base * statistics.median(t[n] / t[0] for t in quiet) for n in range(len(runs))]
-
-
-def sample(tensor: TensorType, rng: np.random.Generator) -> np.ndarray:
-    """Random values. Wide integers may be indices or masks, so they are 0 or 1."""
-    if "int" in tensor.dtype and np.dtype(tensor.dtype).itemsize > 2:
-        return np.asarray(rng.integers(0, 2, tensor.shape), tensor.dtype)
-    return random_array(tensor, rng)
-
-
-def agree(expected: np.ndarray, actual: np.ndarray) -> bool:
-    """Integers are equal; floats differ by no more than another order of summing explains."""
-    if expected.dtype.kind != "f":
-        return np.array_equal(expected, actual)
-    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    return np.allclose(actual, expected, rtol=0, atol=_TOLERANCE * largest, equal_nan=True)

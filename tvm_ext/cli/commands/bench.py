@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tvm
 
-from tvm_ext.checking.deviation import largest_error
-from tvm_ext.checking.samples import input_types, sample_inputs
+from tvm_ext.checking.comparison import largest_error
+from tvm_ext.checking.inputs import input_types, random_inputs
 from tvm_ext.cli import building, timing
 from tvm_ext.cli.arrays import read_inputs
 from tvm_ext.cli.library import Library, is_library
@@ -35,7 +35,8 @@ def run(options: Namespace, terminal: Terminal) -> None:
                 "apply. Give the model, or leave the flag out."
             )
     library = Library.load(options.model)
-    inputs = sample_inputs(library.inputs, read_inputs(options.input, library.inputs), None)
+    given = read_inputs(options.input, library.inputs)
+    inputs = random_inputs(library.inputs, given=given, as_indices=True)
     library.run(inputs)
     with terminal.step("Timing"):
         samples = timing.latencies([library], options.seconds)
@@ -56,8 +57,7 @@ def bench_module(
     target = resolve_target(options.target)
     if obstacle := building.obstacle_to_target(target):
         raise Error(f"cannot time this target: {obstacle}. Leave --target out.")
-    types = input_types(mod)
-    inputs = sample_inputs(types, read_inputs(files, types), mod)
+    inputs = random_inputs(mod, given=read_inputs(files, input_types(mod)), as_indices=True)
     report = Report() if options.report else None
     builds = {"tvm_ext": building.build_ours(mod, target, options, report, terminal)}
     if against_stock:

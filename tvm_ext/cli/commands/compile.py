@@ -6,8 +6,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from tvm_ext.backends import region_table, writing_regions
-from tvm_ext.checking.equivalence import Mismatch
-from tvm_ext.checking.samples import input_types, sample_inputs
+from tvm_ext.checking.comparison import Mismatch
+from tvm_ext.checking.inputs import input_types, random_inputs
 from tvm_ext.cli.arrays import listed, read_inputs
 from tvm_ext.cli.building import build_ours, check_outputs, load_model, obstacle_to_target
 from tvm_ext.cli.checking import check
@@ -41,7 +41,7 @@ def run(options: Namespace, terminal: Terminal) -> None:
         else:
             with terminal.step("Checking its values"):
                 library = Library.load(exported) if linker else Library(built.library.module)
-                inputs = sample_inputs(types, given, mod)
+                inputs = random_inputs(mod, given=given, as_indices=True)
                 try:
                     verdict = check(library.run(inputs), inputs, mod, options.model)
                 except Mismatch as error:

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from tvm_ext.checking.samples import input_types
+from tvm_ext.checking.inputs import input_types
 from tvm_ext.cli.arrays import listed
 from tvm_ext.cli.building import check_outputs
 from tvm_ext.cli.commands.bench import bench_module

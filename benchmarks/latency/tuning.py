@@ -1,7 +1,7 @@
 """What tuning gains, and what XGBoost gains over a random search.
 
-python -m benchmarks.tuning gain MODEL... [--seconds 300]
-python -m benchmarks.tuning search MODEL... [--kernels 6] [--schedules 120]
+python -m benchmarks.latency.tuning gain MODEL... [--seconds 300]
+python -m benchmarks.latency.tuning search MODEL... [--kernels 6] [--schedules 120]
 """
 
 import argparse
@@ -19,8 +19,10 @@ import tvm
 from tvm.contrib import graph_executor
 
 import tvm_ext
+from tvm_ext.checking.comparison import difference
+from tvm_ext.checking.inputs import random_inputs
+from tvm_ext.checking.running import run_executor
 from tvm_ext.frontend import parse_shape
-from tvm_ext.ir.modules import random_inputs
 from tvm_ext.kernels import Cpu
 from tvm_ext.support.target import resolve_target
 from tvm_ext.tuning import records
@@ -30,7 +32,6 @@ from tvm_ext.tuning.kernel_job import Timing, time_schedules
 from tvm_ext.tuning.records import Settings, Trial
 from tvm_ext.tuning.search import Search, Space
 from tvm_ext.tuning.tasks import Task, tasks_of
-from tvm_ext.tuning.timing import agree
 from tvm_ext.tuning.trials import BATCH
 from tvm_ext.tuning.worker import End, Worker
 from tvm_ext.tuning.workload import cpu_name, settings_of
@@ -51,14 +52,15 @@ def gain(options: argparse.Namespace) -> None:
             summary = tvm_ext.tune(mod, params=params, records=file, seconds=options.seconds)
             spent = time.monotonic() - began
             libraries = [tvm_ext.build(mod, params=params, records=r) for r in (None, file)]
-        inputs, timers, outputs = random_inputs(mod, given=params), [], []
+        inputs, timers, outputs = random_inputs(mod, given=params, as_indices=True), [], []
         for library in libraries:
             executor = graph_executor.GraphModule(library["default"](tvm.cpu()))
-            executor.run(**{name: inputs[name] for name in inputs if name not in params})
-            outputs.append(executor.get_output(0).numpy())
+            outputs.append(
+                run_executor(executor, {n: x for n, x in inputs.items() if n not in params})
+            )
             timers.append(executor.module.time_evaluator("run", tvm.cpu(), number=3))
-        if not agree(*outputs):
-            raise SystemExit(f"{path}: the tuned build gives other values")
+        if found := difference(outputs[0], outputs[1]):
+            raise SystemExit(f"{path}: in the tuned build, {found}")
         rounds = np.array([[timer().mean for timer in timers] for _ in range(options.rounds)])
         untuned, tuned = np.median(rounds, axis=0) * 1e3
         ratios.append(np.median(rounds[:, 1] / rounds[:, 0]))

@@ -1,0 +1,85 @@
+"""How far results lie from a reference's, and how far they may."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tvm_ext.support.errors import Error
+
+Outputs = Sequence[np.ndarray]
+Tolerance = Callable[[np.ndarray], np.ndarray | float]  # from expected values to the gaps allowed
+
+
+class Mismatch(Error, AssertionError):
+    """Two results differ."""
+
+
+def reordering(expected: np.ndarray, *, at_least: float = 0.0) -> float:
+    """The gap that another order of arithmetic explains: a share of the output's largest value."""
+    share = 2e-2 if expected.dtype == np.float16 else 1e-3 if expected.dtype.kind == "f" else 0.0
+    return max(share, at_least) * _scale(expected)
+
+
+def difference(expected: Outputs, actual: Outputs, tolerance: Tolerance = reordering) -> str | None:
+    """What is wrong with the first output that is out of tolerance, if there is one."""
+    if len(expected) != len(actual):
+        return f"expected {len(expected)} outputs, got {len(actual)}"
+    for number, (want, got) in enumerate(zip(expected, actual, strict=True)):
+        if (want.shape, want.dtype) != (got.shape, got.dtype):
+            return (
+                f"output {number} is {got.dtype}{list(got.shape)}, "
+                f"expected {want.dtype}{list(want.shape)}"
+            )
+        gaps = _gaps(want, got)
+        if (wrong := np.isinf(gaps) | (gaps > tolerance(want))).any():
+            first = tuple(int(i) for i in np.argwhere(wrong)[0])
+            return (
+                f"output {number} differs in {wrong.sum()} of {want.size} values, by up to "
+                f"{gaps.max() / _scale(want):.2g} of the largest, first at {list(first)}: "
+                f"got {got[first]}, expected {want[first]}"
+            )
+    return None
+
+
+def assert_close(expected: Outputs, actual: Outputs, *, rtol: float, atol: float) -> None:
+    """Raise `Mismatch` unless each float is close as for `numpy.isclose`, and all else is equal."""
+
+    def tolerance(want: np.ndarray) -> np.ndarray | float:
+        return atol + rtol * _magnitudes(want) if want.dtype.kind == "f" else 0.0
+
+    if void := proves_nothing(expected):
+        raise Mismatch(f"{void}. Give inputs={{...}} in the range that the model expects.")
+    if found := difference(expected, actual, tolerance):
+        raise Mismatch(f"{found}.")
+
+
+def largest_error(expected: Outputs, actual: Outputs) -> float:
+    """Relative to each output's largest value."""
+    pairs = zip(expected, actual, strict=True)
+    return max((float(_gaps(a, b).max(initial=0)) / _scale(a) for a, b in pairs), default=0.0)
+
+
+def proves_nothing(expected: Outputs) -> str | None:
+    """Why agreeing with this reference would say nothing, if so."""
+    for number, array in enumerate(expected):
+        if array.size and array.dtype.kind == "f" and np.isnan(array).all():
+            return f"output {number} of the reference is all NaN, so it proves nothing"
+    return None
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _gaps(want: np.ndarray, got: np.ndarray) -> np.ndarray:
+    """Zero where the two are the same; infinite where only one is NaN or infinite."""
+    gaps = np.abs(want.astype(float) - got.astype(float))
+    if want.dtype.kind != "f":
+        return np.maximum(gaps, want != got)  # large integers can round to one float
+    same = (want == got) | (np.isnan(want) & np.isnan(got))
+    return np.where(same, 0.0, np.where(np.isnan(gaps), np.inf, gaps))
+
+
+def _magnitudes(array: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(np.abs(array.astype(float)), posinf=0.0)
+
+
+def _scale(array: np.ndarray) -> float:
+    return float(_magnitudes(array).max(initial=0)) or 1.0

@@ -1,0 +1,49 @@
+"""A model file's own runtime as its reference: ONNX Runtime or LiteRT, in plain arithmetic."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from tvm_ext.ir.modules import Arrays
+from tvm_ext.support.errors import Error, import_extra
+
+
+def run_peer(path: Path, inputs: Arrays) -> tuple[str, list[np.ndarray]]:
+    """The name of the runtime for this file's format, and its outputs."""
+    with path.open("rb") as file:
+        head = file.read(8)
+    if head[4:] == b"TFL3":
+        return "LiteRT", run_litert(path.read_bytes(), inputs)
+    if head[:1] == b"\x08":
+        return "ONNX Runtime", run_onnx_runtime(path, inputs)
+    raise Error(f"{path}: only ONNX and TFLite models have a runtime of their own.")
+
+
+def run_onnx_runtime(path: Path, inputs: Arrays) -> list[np.ndarray]:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    ort = import_extra("onnxruntime", extra="peers", purpose="Running an ONNX model as it is")
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    # Its fused int8 kernels round otherwise than the operators that they replace.
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    return [np.asarray(output) for output in session.run(None, dict(inputs))]
+
+
+def run_litert(model: bytes, inputs: Arrays, kernels: str = "BUILTIN_REF") -> list[np.ndarray]:
+    """Inputs go by their order, since names may be empty or repeat. `kernels` names a resolver."""
+    litert = import_extra(
+        "ai_edge_litert.interpreter", extra="peers", purpose="Running a TFLite model as it is"
+    )
+    interpreter = litert.Interpreter(
+        model_content=model, experimental_op_resolver_type=litert.OpResolverType[kernels]
+    )
+    slots = [detail["index"] for detail in interpreter.get_input_details()]
+    for slot, array in zip(slots, inputs.values(), strict=True):
+        interpreter.resize_tensor_input(slot, array.shape)
+    interpreter.allocate_tensors()
+    for slot, array in zip(slots, inputs.values(), strict=True):
+        interpreter.set_tensor(slot, array)
+    interpreter.invoke()
+    return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]
