@@ -27,7 +27,7 @@ def unavailable(reason):
 def shared(relative):
     path = SHARED / relative
     if not path.exists():
-        unavailable(f"{relative} is not in the folder 'shared' beside the checkout")
+        unavailable(f"{relative} is not in ../shared. Get it with: python -m testbed.fetch")
     return path
 
 

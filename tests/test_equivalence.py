@@ -1,9 +1,12 @@
+import contextlib
+
 import numpy as np
 import pytest
 from tvm import relay
 
 from tests.support import case_module, cases, module
 from tvm_ext import Error, assert_equivalent
+from tvm_ext.checking.comparison import assert_close, difference
 from tvm_ext.checking.unoptimised import evaluate
 
 X = relay.var("x", shape=(2, 3))
@@ -42,3 +45,35 @@ def test_the_reference_does_not_inherit_stock_miscompiles():
     x = np.arange(-4, 4, dtype="int8")
     (result,) = evaluate(case_module(case), {"x": x})
     np.testing.assert_array_equal(result, x.astype("uint8").astype("int32"))
+
+
+@pytest.mark.parametrize(
+    ("want", "got", "same"),
+    [
+        ([100.0, 0.0], [100.0, 0.09], True),
+        ([100.0, 0.0], [100.0, 0.11], False),
+        ([np.nan, np.inf, 1.0], [np.nan, np.inf, 1.0], True),
+        ([np.inf, 1.0], [np.inf, 2.0], False),
+        ([np.inf, 1.0], [-np.inf, 1.0], False),
+        ([np.nan, 1.0], [0.0, 1.0], False),
+        ([0.0, 1.0], [np.nan, 1.0], False),
+        ([2**62], [2**62 + 1], False),
+        (2**62, 2**62 + 1, False),
+        ([True], [False], False),
+        ([1.0], [[1.0]], False),
+        ([1.0], [1], False),
+        ([], [], True),
+    ],
+)
+def test_what_reordering_explains(want, got, same):
+    assert (difference([np.array(want)], [np.array(got)]) is None) == same
+
+
+def test_closeness_is_numpys():
+    rng = np.random.default_rng(0)
+    values = [0, 1e-4, 2e-4, 1, 1.0005, 1.002, -1, 3e38, -3e38, np.inf, -np.inf, np.nan]
+    for pair in rng.choice(np.float32(values), (500, 2)):
+        want, got = (np.float32([x, 1]) for x in pair)
+        close = np.allclose(got.astype(float), want, rtol=1e-3, atol=1.5e-4, equal_nan=True)
+        with contextlib.nullcontext() if close else pytest.raises(Error):
+            assert_close([want], [got], rtol=1e-3, atol=1.5e-4)

@@ -66,18 +66,28 @@ def latency_table(results: list[Result], threads: str, peak: float) -> str:
 
 
 def cost_table(results: list[Result]) -> str:
-    def fact(engine: str, key: str, unit: float = 1) -> Column:
-        return lambda r: r["compiled"][engine][key] / unit if engine in r["compiled"] else None
+    def fact(engine: str, *keys: str, unit: float = 1) -> Column:
+        def total(result: Result) -> float | None:
+            facts = result["compiled"].get(engine)
+            return sum(facts[key] for key in keys) / unit if facts else None
 
-    columns: dict[str, tuple[Column, str]] = {}
-    for title, key, unit in (
-        ("build, s", "seconds", 1),
-        ("export, s", "export_seconds", 1),
-        ("heap, MiB", "heap_bytes", 2**20),
-    ):
-        stock, ours = fact("stock", key, unit), fact("tvm_ext", key, unit)
-        columns |= {f"Stock's {title}": (stock, ".3g"), f"Our {title}": (ours, ".3g")}
-        columns[f"÷ stock's {title.partition(',')[0]}"] = (_over(ours, stock), ".2f")
+        return total
+
+    def compared(name: str, key: str, unit_name: str, unit: float = 1) -> dict:
+        stock, ours = fact("stock", key, unit=unit), fact("tvm_ext", key, unit=unit)
+        return {
+            f"Stock's {name}, {unit_name}": (stock, ".3g"),
+            f"Our {name}, {unit_name}": (ours, ".3g"),
+            f"÷ stock's {name}": (_over(ours, stock), ".2f"),
+        }
+
+    both = (fact(engine, "seconds", "export_seconds") for engine in ("tvm_ext", "stock"))
+    columns = {
+        **compared("build", "seconds", "s"),
+        **compared("export", "export_seconds", "s"),
+        "÷ stock's build and export": (_over(*both), ".2f"),
+        **compared("heap", "heap_bytes", "MiB", 2**20),
+    }
     return "\n".join(_table(results, columns))
 
 

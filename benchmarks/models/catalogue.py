@@ -67,5 +67,5 @@ def obtain(models: list[Model]) -> list[Model]:
         subprocess.check_call([python, "-m", "benchmarks.models.export", CACHE, *missing], cwd=ROOT)
     for model in models:
         if not model.path.exists():
-            print(f"skipping {model.name}: there is no {model.path}", file=sys.stderr)
+            print(f"skipping {model.name}: get it with python -m testbed.fetch", file=sys.stderr)
     return [model for model in models if model.path.exists()]
