@@ -10,9 +10,7 @@ from tvm.relay.backend import Executor, Runtime
 from tvm.relay.backend.executor_factory import ExecutorFactoryModule
 from tvm.target import Target
 
-from tvm_ext.codegen import compile_library
-from tvm_ext.codegen.stamp import stamped
-from tvm_ext.codegen.stock_build import build_with_stock
+from tvm_ext.codegen import build_with_stock, compile_library
 from tvm_ext.ir.depth import require_compilable_depth, require_rewritable_depth
 from tvm_ext.ir.modules import Arrays, as_module, bind
 from tvm_ext.ir.passes import PREFIX, typed
@@ -88,12 +86,11 @@ def build(
     links_weights = "link-params" in executor and executor["link-params"]
     with explained(f"cannot compile for {target}", "Check that TVM supports the operator there."):
         if cpu is None or executor.name != "graph" or runtime.name != "cpp" or links_weights:
-            return stamped(build_with_stock(mod, target, **options), target)
+            return build_with_stock(mod, target, **options)
         release_dead_weights()
         mod = _run("Kernels", [SelectKernels(cpu, tuned.choose)], mod)
         release_dead_weights()
-        library = compile_library(mod, target, source=source, params=params, **options)
-    return stamped(library, target)
+        return compile_library(mod, target, source=source, params=params, **options)
 
 
 def tune(

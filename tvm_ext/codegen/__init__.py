@@ -1,5 +1,6 @@
-"""From an optimised module to a library whose tensors share one arena."""
+"""From an optimised module to a library: lower, plan, describe, and write an output format."""
 
 from tvm_ext.codegen.library import compile_library
+from tvm_ext.codegen.stock_build import build_with_stock
 
-__all__ = ["compile_library"]
+__all__ = ["build_with_stock", "compile_library"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import tvm
 from tvm import tir
@@ -44,6 +45,11 @@ class Body:
         )
         tensors = [function.buffer_map[parameter].data for parameter in function.params]
         return Body(name, (*tensors, *workspaces), statement, tuple(workspaces.values()))
+
+    @cached_property
+    def global_var(self) -> tvm.ir.GlobalVar:
+        """What a caller calls, for a status that is 0 on success."""
+        return tvm.ir.GlobalVar(self.name)
 
     def without(self, unused: list[int]) -> Body:
         return replace(

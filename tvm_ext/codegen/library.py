@@ -6,16 +6,14 @@ import tvm
 from tvm import relay
 from tvm.relay.backend.executor_factory import GraphExecutorFactoryModule
 
-from tvm_ext.codegen.executor_graph import ExecutorGraph
-from tvm_ext.codegen.external import compile_regions
-from tvm_ext.codegen.factory import give_weights
-from tvm_ext.codegen.llvm import compile_entries
+from tvm_ext.codegen.description import Description, describe
+from tvm_ext.codegen.graph_executor.factory import write_factory
 from tvm_ext.codegen.lowering import lower
-from tvm_ext.codegen.summary import describe_kernels, describe_memory, enforce_limit
+from tvm_ext.codegen.summary import enforce_limit, summarize_kernels, summarize_memory
 from tvm_ext.ir.modules import Arrays
 from tvm_ext.ir.passes import module_pass, typed
 from tvm_ext.memory.planner import Planner
-from tvm_ext.memory.program import Plan, Program, Role
+from tvm_ext.memory.program import Plan, Program
 from tvm_ext.memory.verifier import verify
 from tvm_ext.support import findings, stock
 
@@ -38,32 +36,22 @@ def compile_library(
     """
     executor = relay.backend.Executor("graph") if executor is None else executor
     runtime = relay.backend.Runtime("cpp") if runtime is None else runtime
-    mod = typed(mod)
+    source = mod if source is None else source
     with stock.quiet_and_offline():
-        lowered = lower(mod, target)
-        plan = plan_memory(mod, lowered.program, memory_limit_bytes)
-        graph = ExecutorGraph(lowered, plan, f"tvmgen_{mod_name}")
-        memory = describe_memory(graph)
-        findings.publish("kernels", describe_kernels(graph))
-        findings.publish("memory", memory)
-        enforce_limit(memory, memory_limit_bytes)
-        modules = compile_entries(graph.entries, target, runtime)
-        weights, metadata = dict(graph.params), {}
-        if lowered.regions:
-            regions = compile_regions(lowered.regions.values(), target, runtime, mod_name)
-            # The constant loader has to be the root: it sets a region up when asked for it.
-            modules.insert(0, regions.lib)
-            weights.update(regions.params)
-            metadata.update(regions.function_metadata.items())
-    for module in modules[1:]:
-        modules[0].import_module(module)
-    metadata.update(_function_metadata(graph, target))
-    factory = GraphExecutorFactoryModule(
-        mod if source is None else source, [target], executor, graph.to_json(), modules[0],
-        mod_name, {}, tvm.runtime.convert(metadata),
-    )  # fmt: skip
-    give_weights(factory, weights, params)
-    return factory
+        program = describe_module(mod, target, memory_limit_bytes)
+        return write_factory(program, target, executor, runtime, mod_name, source, params)
+
+
+def describe_module(
+    mod: tvm.IRModule, target: tvm.target.Target, memory_limit_bytes: int | None
+) -> Description:
+    """Lower and plan: all that does not depend on the output format."""
+    lowered = lower(mod := typed(mod), target)
+    program = describe(lowered, plan_memory(mod, lowered.program, memory_limit_bytes))
+    findings.publish("kernels", summarize_kernels(program))
+    findings.publish("memory", memory := summarize_memory(program))
+    enforce_limit(memory, memory_limit_bytes)
+    return program
 
 
 def plan_memory(mod: tvm.IRModule, program: Program, limit_bytes: int | None) -> Plan:
@@ -86,30 +74,3 @@ def plan_memory(mod: tvm.IRModule, program: Program, limit_bytes: int | None) ->
     plan = planner.plan()
     verify(program, plan)
     return plan
-
-
-def _function_metadata(graph: ExecutorGraph, target: tvm.target.Target) -> dict[str, tvm.Object]:
-    def info(workspace_bytes: int, io_bytes: int, constant_bytes: int) -> tvm.Object:
-        return tvm.ir.make_node(
-            "relay.backend.FunctionInfo",
-            workspace_sizes={target: tvm.tir.const(workspace_bytes, "int64")},
-            io_sizes={target: tvm.tir.const(io_bytes, "int64")},
-            constant_sizes={target: tvm.tir.const(constant_bytes, "int64")},
-            tir_primfuncs={},
-            relay_primfuncs={},
-        )
-
-    plan = graph.plan
-    metadata = {
-        "__tvm_main__": info(
-            plan.total_bytes(Role.ARENA) + plan.total_bytes(Role.EXTERNAL),
-            plan.total_bytes(Role.INPUT) + plan.total_bytes(Role.OUTPUT),
-            graph.weight_bytes,
-        )
-    }
-    for step, node in zip(plan.steps, graph.step_nodes, strict=True):
-        symbol = graph.nodes[node]["attrs"]["func_name"]
-        if step.name not in graph.lowered.regions and symbol not in metadata:
-            # Workspaces are part of the arena, so no function needs any beside it.
-            metadata[symbol] = info(0, sum(plan.sizes[tensor] for tensor in step.results), 0)
-    return metadata

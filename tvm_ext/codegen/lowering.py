@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
 import threading
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import tvm
@@ -21,6 +20,7 @@ from tvm_ext.ir.aliases import is_join, view_offsets
 from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, Type, address, read_type
 from tvm_ext.memory.program import Compute, Join, Operation, Program, View
 from tvm_ext.support.errors import Error, explained
+from tvm_ext.support.text import UniqueNames
 
 Value = int | tuple["Value", ...]  # a tensor of the program, or a Relay tuple of them
 _NAME_LIMIT = 80
@@ -35,8 +35,7 @@ class Lowered:
     types: list[TensorType]
     input_names: list[str]
     weights: dict[int, tvm.nd.NDArray]
-    bodies: dict[str, Body]
-    regions: dict[str, relay.Function]
+    callees: dict[str, Body | relay.Function]  # a function is an external region
     layers: dict[str, tuple[str, ...]]
 
 
@@ -60,20 +59,18 @@ class _StockKernel:
     overwritable: tuple[int, ...]
 
 
-@dataclass
 class _Reader:
-    mod: tvm.IRModule
-    target: tvm.target.Target
-    types: list[TensorType] = field(default_factory=list)
-    operations: list[Operation] = field(default_factory=list)
-    weights: dict[int, tvm.nd.NDArray] = field(default_factory=dict)
-    bodies: dict[str, Body] = field(default_factory=dict)
-    regions: dict[str, relay.Function] = field(default_factory=dict)
-    layers: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    _name_counts: dict[str, int] = field(default_factory=dict)
-    _weights_by_checksum: dict[tuple, list[tuple[int, np.ndarray]]] = field(default_factory=dict)
-    _our_kernels: dict[str, Body] = field(default_factory=dict)
-    _stock_kernels: dict[int, list[_StockKernel]] = field(default_factory=dict)  # by hash
+    def __init__(self, mod: tvm.IRModule, target: tvm.target.Target) -> None:
+        self.mod, self.target = mod, target
+        self.types: list[TensorType] = []
+        self.operations: list[Operation] = []
+        self.weights: dict[int, tvm.nd.NDArray] = {}
+        self.callees: dict[str, Body | relay.Function] = {}
+        self.layers: dict[str, tuple[str, ...]] = {}
+        self._names = UniqueNames()
+        self._weights_by_checksum: dict[tuple, list[tuple[int, np.ndarray]]] = {}
+        self._our_kernels: dict[str, Body] = {}
+        self._stock_kernels: dict[int, list[_StockKernel]] = {}  # by structural hash
 
     def read(self) -> Lowered:
         fused = fuse(self.mod, self.target)
@@ -97,9 +94,7 @@ class _Reader:
             outputs=outputs,
             operations=_in_order_of_need(self.operations, outputs),
         )
-        return Lowered(
-            program, self.types, names, self.weights, self.bodies, self.regions, self.layers
-        )
+        return Lowered(program, self.types, names, self.weights, self.callees, self.layers)
 
     def _new(self, value_type: Type) -> Value:
         if isinstance(value_type, tuple):
@@ -112,10 +107,7 @@ class _Reader:
         return len(self.types) - 1
 
     def _name(self, wish: str, layers: Sequence[str]) -> str:
-        name = stem = re.sub(r"\W", "_", wish, flags=re.ASCII)[:_NAME_LIMIT]
-        while name in self.layers:
-            self._name_counts[stem] = self._name_counts.get(stem, 0) + 1
-            name = f"{stem}_{self._name_counts[stem]}"
+        name = self._names.take(wish[:_NAME_LIMIT])
         self.layers[name] = tuple(dict.fromkeys(filter(None, layers)))
         return name
 
@@ -223,7 +215,7 @@ class _Reader:
             region = callee(self.mod, call)
             layers = [inner.layer for inner in Graph(region.body).calls()]
             name = self._name(str(region.attrs["global_symbol"]), layers)
-            self.regions[name] = region
+            self.callees[name] = region
             self.operations.append(Compute(name, inputs, results, external=True))
 
     def _compute(
@@ -235,7 +227,7 @@ class _Reader:
         overwritable: tuple[int, ...],
     ) -> None:
         workspaces = tuple(self._tensor(TensorType((n,), "uint8")) for n in body.workspace_bytes)
-        self.bodies[name] = body
+        self.callees[name] = body
         self.operations.append(Compute(name, inputs, results, workspaces, overwritable))
 
 

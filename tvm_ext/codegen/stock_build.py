@@ -4,9 +4,10 @@ from typing import Any
 
 import tvm
 from tvm import relay
-from tvm.relay.backend.executor_factory import ExecutorFactoryModule
+from tvm.relay.backend.executor_factory import ExecutorFactoryModule, GraphExecutorFactoryModule
 
 from tvm_ext.codegen.fusion_limit import with_fusion_limit
+from tvm_ext.codegen.graph_executor.factory import stamped
 from tvm_ext.ir.passes import rewrite_functions
 from tvm_ext.memory.usmp import USMP_ALGORITHM
 from tvm_ext.support import stock
@@ -38,4 +39,5 @@ def build_with_stock(
                 f"{memory_limit_bytes:,}. Raise the limit, or use the graph executor on a CPU, "
                 "where tensors share one arena."
             )
-    return library
+    has_graph = isinstance(library, GraphExecutorFactoryModule)
+    return stamped(library, target) if has_graph and target.kind.name == "llvm" else library

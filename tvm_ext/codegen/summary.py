@@ -1,65 +1,54 @@
-"""Describing a plan: for reports, and for the error when it exceeds the user's limit."""
+"""A program in figures: for reports, and for the error when it exceeds the user's limit."""
 
 from typing import Any
 
-from tvm_ext.codegen.executor_graph import ExecutorGraph
-from tvm_ext.memory.program import Compute, Copy, Role
+from tvm_ext.codegen.description import Description
+from tvm_ext.memory.program import Role
 from tvm_ext.support.errors import Error
 
 _TENSORS_NAMED = 5
 
 
-def describe_kernels(graph: ExecutorGraph) -> list[dict[str, Any]]:
-    """The graph's nodes that do work, in the order in which they run."""
-    kernels = []
-    for step, index in zip(graph.plan.steps, graph.step_nodes, strict=True):
-        kind = "copy" if isinstance(step, Copy) else "external" if step.external else "kernel"
-        kernels.append(
-            {
-                "name": graph.nodes[index]["name"],
-                "node": index,
-                "function": graph.nodes[index]["attrs"]["func_name"],
-                "kind": kind,
-                "layers": list(graph.lowered.layers.get(step.name, ())),
-            }
-        )
-    return kernels
+def summarize_kernels(program: Description) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": call.name,
+            "kind": "kernel" if call.body else "copy" if call.region is None else "external",
+            "layers": list(call.layers),
+        }
+        for call in program.calls
+    ]
 
 
-def describe_memory(graph: ExecutorGraph) -> dict[str, Any]:
-    """Steps count the entries of `describe_kernels`; a lifetime includes both its ends."""
-    plan, kernels = graph.plan, describe_kernels(graph)
-    buffers, copies = [], []
-    for time, (step, kernel) in enumerate(zip(plan.steps, kernels, strict=True)):
-        origin = {"node": kernel["name"], "layers": kernel["layers"]}
-        read = {plan.places[tensor] for tensor in step.inputs}
-        for tensor in step.results + step.workspaces:
-            place = plan.places[tensor]
+def summarize_memory(program: Description) -> dict[str, Any]:
+    """Steps count the program's calls; a lifetime includes both its ends."""
+    origins = [{"node": call.name, "layers": list(call.layers)} for call in program.calls]
+    buffers, copies, peak = [], [], program.peak_call
+    for time, (call, origin) in enumerate(zip(program.calls, origins, strict=True)):
+        for tensor in call.results + call.workspaces:
             buffers.append(
                 {
                     **origin,
-                    "kind": "workspace" if tensor in step.workspaces else "tensor",
-                    "home": plan.storages[place.storage].role.value,
-                    "storage": place.storage,
-                    "offset": place.offset,
-                    "size_bytes": plan.sizes[tensor],
+                    "kind": "workspace" if tensor in call.workspaces else "tensor",
+                    "home": program.storages[tensor.place.storage].role.value,
+                    "storage": tensor.place.storage,
+                    "offset": tensor.place.offset,
+                    "size_bytes": tensor.size_bytes,
                     "first_step": time,
-                    "last_step": plan.last_reads.get(tensor, time),
-                    "in_place": isinstance(step, Compute) and place in read,
+                    "last_step": time if tensor.last_read is None else tensor.last_read,
+                    "in_place": call.in_place and tensor in call.results,
                 }
             )
-        if isinstance(step, Copy):
-            for tensor, reason in zip(step.results, step.reasons, strict=True):
-                copies.append({**origin, "size_bytes": plan.sizes[tensor], "reason": reason})
-    peak = None if plan.peak_step is None else kernels[plan.peak_step]
+        for tensor, reason in zip(call.results, call.copy_reasons, strict=False):
+            copies.append({**origin, "size_bytes": tensor.size_bytes, "reason": reason})
     return {
-        "arena_bytes": plan.total_bytes(Role.ARENA),
-        "lower_bound_bytes": plan.lower_bound_bytes,
-        "peak": peak and {"step": plan.peak_step, "node": peak["name"], "layers": peak["layers"]},
-        "external_bytes": plan.total_bytes(Role.EXTERNAL),
-        "input_bytes": plan.total_bytes(Role.INPUT),
-        "output_bytes": plan.total_bytes(Role.OUTPUT),
-        "weight_bytes": graph.weight_bytes,
+        "arena_bytes": program.total_bytes(Role.ARENA),
+        "lower_bound_bytes": program.lower_bound_bytes,
+        "peak": None if peak is None else {"step": peak, **origins[peak]},
+        "external_bytes": program.total_bytes(Role.EXTERNAL),
+        "input_bytes": program.total_bytes(Role.INPUT),
+        "output_bytes": program.total_bytes(Role.OUTPUT),
+        "weight_bytes": program.weight_bytes,
         "buffers": buffers,
         "copies": copies,
     }

@@ -141,13 +141,10 @@ class Recorder:
         """A library that was built elsewhere has times, but only its graph's names."""
         timed = self._findings.get("kernel_times", [])
         seconds = {entry["node"]: entry["seconds"] for entry in timed}
+        if "kernels" not in self._findings:
+            return [{"kind": "kernel", "layers": [], **entry} for entry in timed]
+        nodes = self._findings.get("nodes", {})
         return [
-            {
-                "name": kernel["name"],
-                "node": kernel["node"],
-                "kind": kernel.get("kind", "kernel"),
-                "layers": kernel.get("layers", []),
-                "seconds": seconds.get(kernel["node"]),
-            }
-            for kernel in self._findings.get("kernels", timed)
+            {**kernel, "node": (node := nodes.get(kernel["name"])), "seconds": seconds.get(node)}
+            for kernel in self._findings["kernels"]
         ]

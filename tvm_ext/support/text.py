@@ -1,5 +1,22 @@
 """Spelling names and figures for people. This file must import without TVM."""
 
+import re
+from collections.abc import Iterable
+
+
+class UniqueNames:
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._counts = dict.fromkeys(taken, 0)
+
+    def take(self, wish: str) -> str:
+        """A C identifier like `wish` that has not been taken."""
+        name = stem = re.sub(r"\W", "_", wish, flags=re.ASCII)
+        while name in self._counts:
+            self._counts[stem] += 1
+            name = f"{stem}_{self._counts[stem]}"
+        self._counts[name] = 0
+        return name
+
 
 def printable(text: str) -> str:
     """The text with its control characters spelled out, so that it cannot steer a terminal."""

@@ -1,0 +1,1 @@
+"""The output format that TVM's graph executor runs."""

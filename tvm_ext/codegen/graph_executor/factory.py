@@ -1,0 +1,100 @@
+"""Writing a program as the factory that `relay.build` returns, without a copy of the weights."""
+
+import itertools
+import json
+from dataclasses import asdict
+
+import tvm
+from tvm import relay
+from tvm.relay.backend import Executor, Runtime
+from tvm.relay.backend.executor_factory import GraphExecutorFactoryModule
+from tvm.target import Target
+
+from tvm_ext.codegen.description import Description
+from tvm_ext.codegen.graph_executor.entry_points import compile_entries
+from tvm_ext.codegen.graph_executor.graph_json import ExecutorGraph
+from tvm_ext.codegen.graph_executor.regions import compile_regions
+from tvm_ext.codegen.stamp import VERSION, Stamp
+from tvm_ext.ir.graph import Graph, Kind
+from tvm_ext.ir.modules import Arrays
+from tvm_ext.ir.passes import open_functions
+from tvm_ext.memory.program import Role
+from tvm_ext.support import findings
+
+
+def write_factory(
+    program: Description,
+    target: Target,
+    executor: Executor,
+    runtime: Runtime,
+    mod_name: str,
+    source: tvm.IRModule,
+    params: Arrays | None,
+) -> GraphExecutorFactoryModule:
+    """Only weights that the user holds and might change, in `source` or `params`, are copied."""
+    graph = ExecutorGraph(program, f"tvmgen_{mod_name}")
+    findings.publish("nodes", {node["name"]: index for index, node in enumerate(graph.nodes)})
+    modules = compile_entries(graph.entries, target, runtime)
+    weights, metadata = dict(graph.params), _function_metadata(program, graph, target)
+    if regions := [call.region for call in program.calls if call.region is not None]:
+        external = compile_regions(regions, target, runtime, mod_name)
+        # The constant loader has to be the root: it sets a region up when asked for it.
+        modules.insert(0, external.lib)
+        weights.update(external.params)
+        metadata = {**dict(external.function_metadata.items()), **metadata}
+    for module in modules[1:]:
+        modules[0].import_module(module)
+    factory = GraphExecutorFactoryModule(
+        source, [target], executor, graph.to_json(), modules[0], mod_name, {},
+        tvm.runtime.convert(metadata),
+    )  # fmt: skip
+    borrowed = _memory_of_weights(source, params)
+    factory.params = {
+        name: tvm.nd.array(array) if array.handle.contents.data in borrowed else array
+        for name, array in weights.items()
+    }
+    return stamped(factory, target)
+
+
+def stamped(factory: GraphExecutorFactoryModule, target: Target) -> GraphExecutorFactoryModule:
+    """Stamp the graph, and make the runtime module again, as the constructor would copy weights."""
+    stamp = {"version": VERSION, **asdict(Stamp.of_target(target, factory.libmod_name))}
+    findings.publish("stamp", {key: stamp[key] for key in ("triple", "cpu")})
+    # Joined as text: Python's JSON writer would respell names in escapes that TVM cannot read.
+    head = factory.graph_json.rstrip().removesuffix("}")
+    factory.graph_json = f'{head}, "metadata": {json.dumps({"tvm_ext": stamp})}}}'
+    weights = itertools.chain(*factory.params.items())
+    create = tvm.get_global_func("tvm.graph_executor_factory.create")
+    factory.module = create(factory.graph_json, factory.lib, factory.libmod_name, *weights)
+    return factory
+
+
+def _memory_of_weights(mod: tvm.IRModule, params: Arrays | None) -> set[int]:
+    given = list((params or {}).values())
+    for _, function in open_functions(mod):
+        given += [node.expr for node in Graph(function.body).nodes if node.kind is Kind.CONSTANT]
+    arrays = (value.data if isinstance(value, relay.Constant) else value for value in given)
+    return {array.handle.contents.data for array in arrays if isinstance(array, tvm.nd.NDArray)}
+
+
+def _function_metadata(
+    program: Description, graph: ExecutorGraph, target: Target
+) -> dict[str, tvm.Object]:
+    def info(workspace_bytes: int, io_bytes: int, constant_bytes: int) -> tvm.Object:
+        return tvm.ir.make_node(
+            "relay.backend.FunctionInfo",
+            workspace_sizes={target: tvm.tir.const(workspace_bytes, "int64")},
+            io_sizes={target: tvm.tir.const(io_bytes, "int64")},
+            constant_sizes={target: tvm.tir.const(constant_bytes, "int64")},
+            tir_primfuncs={},
+            relay_primfuncs={},
+        )
+
+    working_bytes = program.total_bytes(Role.ARENA, Role.EXTERNAL)
+    io_bytes = program.total_bytes(Role.INPUT, Role.OUTPUT)
+    metadata = {"__tvm_main__": info(working_bytes, io_bytes, program.weight_bytes)}
+    for call in program.calls:
+        if (symbol := graph.symbols.get(call.name)) and symbol not in metadata:
+            # Workspaces are part of the arena, so no function needs any beside it.
+            metadata[symbol] = info(0, sum(tensor.size_bytes for tensor in call.results), 0)
+    return metadata
