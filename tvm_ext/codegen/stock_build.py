@@ -9,9 +9,9 @@ from tvm.relay.backend.executor_factory import ExecutorFactoryModule, GraphExecu
 from tvm_ext.codegen.fusion_limit import with_fusion_limit
 from tvm_ext.codegen.graph_executor.factory import stamped
 from tvm_ext.ir.passes import rewrite_functions
-from tvm_ext.memory.usmp import USMP_ALGORITHM
 from tvm_ext.support import stock
 from tvm_ext.support.errors import Error
+from tvm_ext.support.registration import USMP_ALGORITHM
 
 
 def build_with_stock(

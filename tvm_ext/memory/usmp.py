@@ -9,10 +9,7 @@ from tvm_ext.ir.graph import address
 from tvm_ext.memory.packing import Box, pack
 from tvm_ext.memory.program import ALIGNMENT
 
-USMP_ALGORITHM = "tvm_ext"  # the value of the PassContext option "tir.usmp.custom_algorithm"
 
-
-@tvm.register_func(f"tir.usmp.algo.{USMP_ALGORITHM}", override=True)
 def allocate(
     buffers: Sequence[BufferInfo], memory_pressure: tvm.tir.IntImm
 ) -> tvm.ir.container.Map:
