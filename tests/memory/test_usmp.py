@@ -5,7 +5,7 @@ from tvm import relay
 from tests.support import module
 from tvm_ext.checking.inputs import random_inputs
 from tvm_ext.checking.unoptimised import evaluate
-from tvm_ext.memory.usmp import USMP_ALGORITHM
+from tvm_ext.support.registration import USMP_ALGORITHM
 
 
 def test_the_aot_executor_runs_in_a_smaller_pool_than_with_tvms_default(tmp_path):

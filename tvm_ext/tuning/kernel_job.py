@@ -11,7 +11,7 @@ from tvm.target import Target
 from tvm_ext.checking.comparison import difference
 from tvm_ext.checking.inputs import MASK, random_array
 from tvm_ext.codegen.bodies import Body
-from tvm_ext.codegen.llvm import Entry, Pointer, compile_entries
+from tvm_ext.codegen.graph_executor.entry_points import Entry, Pointer, compile_entries
 from tvm_ext.ir.graph import TensorType
 from tvm_ext.kernels.kernel import Kernel, Schedule
 from tvm_ext.kernels.passes import lower

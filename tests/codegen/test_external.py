@@ -5,7 +5,7 @@ import pytest
 import tvm
 from tvm import relay, te
 
-from tests.memory.building import PASSES, barrier, build, run_without_copies
+from tests.codegen.building import PASSES, barrier, build, run_without_copies
 from tests.support import run
 
 SHAPE = (4, 16)
@@ -24,7 +24,7 @@ TVM_DLL_EXPORT_TYPED_FUNC(__init_SYMBOL, keep);
 """
 
 
-@tvm.register_func("relay.ext.tests_memory_llvm", override=True)
+@tvm.register_func("relay.ext.tests_codegen_llvm", override=True)
 def compile_with_llvm(region):
     """Stands for the regions made by `tripled`, and checks its arguments' shapes as usual."""
     x = te.placeholder(SHAPE)
@@ -32,7 +32,7 @@ def compile_with_llvm(region):
     return tvm.build(te.create_schedule(y.op), [x, y], "llvm", name=region.attrs["global_symbol"])
 
 
-@tvm.register_func("relay.ext.tests_memory_c", override=True)
+@tvm.register_func("relay.ext.tests_codegen_c", override=True)
 def compile_to_c(region):
     symbol = str(region.attrs["global_symbol"])
     create = tvm.get_global_func("runtime.CSourceModuleCreate")
@@ -47,7 +47,7 @@ def region(compiler, symbol, make_body):
 
 @pytest.mark.parametrize("off", [[], PASSES])
 def test_regions_get_whole_buffers_of_their_own_shape(off):
-    tripled = region("tests_memory_llvm", "tripled", lambda x: x + x + x)
+    tripled = region("tests_codegen_llvm", "tripled", lambda x: x + x + x)
     x = relay.var("x", shape=(64,))
     of_input = tripled(relay.reshape(x, SHAPE))
     doubled = barrier(relay.concatenate([of_input, -of_input], 0))
@@ -65,7 +65,7 @@ def test_regions_get_whole_buffers_of_their_own_shape(off):
 
 
 def test_a_c_region_gets_its_weights_from_the_constant_loader(tmp_path):
-    scaled = region("tests_memory_c", "scaled", lambda x: x * relay.const(WEIGHT))
+    scaled = region("tests_codegen_c", "scaled", lambda x: x * relay.const(WEIGHT))
     built = build(relay.abs(scaled(relay.exp(relay.var("x", shape=SHAPE)))))
     built.library.export_library(tmp_path / "model.so", options=["-std=c++17"])
     x = np.linspace(-1, 1, 64, dtype="float32").reshape(SHAPE)

@@ -11,7 +11,7 @@ import tvm
 from tvm import relay, te, tir
 from tvm.contrib.debugger import debug_executor
 
-from tests.memory.building import PASSES, barrier, build, doubling_kernel
+from tests.codegen.building import PASSES, barrier, build, doubling_kernel
 from tests.support import module, run, unavailable
 from tvm_ext import Error
 from tvm_ext.checking.inputs import random_inputs
@@ -78,7 +78,7 @@ def test_a_system_library_registers_its_functions(many_kernels):
     runtime = relay.backend.Runtime("cpp", {"system-lib": True})
     built = build(many_kernels, runtime=runtime, mod_name="mine")
     assert built.library.lib.get_function("__tvm_is_system_module")()
-    assert all(kernel["function"].startswith("tvmgen_mine_") for kernel in built.kernels)
+    assert {node["attrs"]["func_name"][:12] for node in built.working_nodes} == {"tvmgen_mine_"}
 
 
 def test_each_distinct_kernel_is_compiled_once_and_allocates_nothing(many_kernels):
@@ -265,5 +265,5 @@ def test_the_debug_executor_times_each_node(many_kernels, tmp_path):
     executor = debug_executor.create(library.graph_json, library.lib, tvm.cpu(), str(tmp_path))
     executor.set_input(**library.params, **random_inputs(built.mod))
     times = executor.run_individual(1)
-    assert all(times[kernel["node"]][0] > 0 for kernel in built.kernels)
+    assert all(times[built.nodes[kernel["name"]]][0] > 0 for kernel in built.kernels)
     assert len(executor.profile().calls) == len(built.kernels)

@@ -1,4 +1,4 @@
-"""Building a module with the memory stage alone, and looking at what came out."""
+"""Building a module with code generation alone, and looking at what came out."""
 
 import json
 from dataclasses import dataclass
@@ -26,12 +26,16 @@ class Built:
     library: relay.backend.executor_factory.GraphExecutorFactoryModule
     memory: dict
     kernels: list
+    nodes: dict
+
+    @property
+    def working_nodes(self):
+        nodes = json.loads(self.library.get_graph_json())["nodes"]
+        return [n for n in nodes if n["op"] == "tvm_op" and n["attrs"]["func_name"] != "__nop"]
 
     @property
     def kernel_names(self):
-        nodes = json.loads(self.library.get_graph_json())["nodes"]
-        working = [n for n in nodes if n["op"] == "tvm_op" and n["attrs"]["func_name"] != "__nop"]
-        return [node["name"] for node in working]
+        return [node["name"] for node in self.working_nodes]
 
     @property
     def copy_reasons(self):
@@ -60,7 +64,7 @@ def build(mod, target="llvm", *, off=(), opt_level=3, instruments=(), **options)
     context = tvm.transform.PassContext(opt_level, disabled_pass=off, instruments=instruments)
     with findings.listening(found.__setitem__), context:
         library = compile_library(mod, tvm.target.Target(target, host=target), **options)
-    return Built(mod, library, found["memory"], found["kernels"])
+    return Built(mod, library, found["memory"], found["kernels"], found["nodes"])
 
 
 def run_without_copies(built, inputs):

@@ -8,7 +8,7 @@ import pytest
 import tvm
 from tvm import relay, tir
 
-from tests.memory.building import PASSES, barrier, build, doubling_kernel, run_without_copies
+from tests.codegen.building import PASSES, barrier, build, doubling_kernel, run_without_copies
 from tests.support import case_module, cases, module, run
 from tvm_ext.checking.inputs import random_inputs
 from tvm_ext.checking.unoptimised import evaluate
@@ -31,12 +31,12 @@ def test_case(case):
 def test_kernels_get_the_shared_addresses():
     seen = {}
     tvm.register_func(
-        "tests.memory.saw", lambda name, a, b: seen.update({name: (a.value, b.value)}), True
+        "tests.codegen.saw", lambda name, a, b: seen.update({name: (a.value, b.value)}), True
     )
 
     def probe(name, x, source_rows, rows, overwritable=()):
         source, result = tir.decl_buffer((source_rows, 16)), tir.decl_buffer((rows, 16))
-        body = tir.Evaluate(tir.call_packed("tests.memory.saw", name, source.data, result.data))
+        body = tir.Evaluate(tir.call_packed("tests.codegen.saw", name, source.data, result.data))
         function = tir.PrimFunc([source, result], body)
         return KernelCall(name, function, TensorType((rows, 16), "float32"), overwritable).on([x])
 
