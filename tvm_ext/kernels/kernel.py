@@ -3,13 +3,13 @@
 import abc
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from tvm_ext.kernels.emit.code import Array, Code, Value
+from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.formula import Formula
-from tvm_ext.kernels.emit.view import Place
 from tvm_ext.kernels.isa.cpu import Cpu
 
 # Waking the thread pool costs about a microsecond, and moves data between the cores' caches.
@@ -30,33 +30,14 @@ class Schedule:
     pixels_after: int = 0  # the tile of a pointwise convolution fused behind a depthwise one
     vectors_after: int = 0
 
+    def then(self, pixels: int, vectors: int) -> "Schedule":
+        """With the tile of a second product."""
+        return replace(self, pixels_after=pixels, vectors_after=vectors)
+
     @property
     def packing(self) -> tuple[int, ...]:
         """Schedules that agree on this pack their weights alike."""
         return (self.vectors, self.winograd, self.vectors_after)
-
-
-@dataclass(frozen=True)
-class Arguments:
-    """A kernel's memory while its code is written."""
-
-    code: Code
-    operands: Sequence[Array]
-    packed: Sequence[Array]
-    result: Array
-
-    def value(
-        self,
-        formula: Formula,
-        place: Place,
-        anchor: Value | None = None,
-        *,
-        dtype: str | None = None,
-    ) -> Value:
-        return formula.evaluate(self.code, self.operands, place, anchor, dtype=dtype)
-
-    def finish(self, formula: Formula, place: Place, anchor: Value | None = None) -> None:
-        self.code.store(self.result, place.flat, self.value(formula, place, anchor))
 
 
 @dataclass(frozen=True)
@@ -68,7 +49,7 @@ class Kernel(abc.ABC):
     @property
     @abc.abstractmethod
     def kind(self) -> str:
-        """A word for names and reports."""
+        """A word for names, reports and tuning records."""
 
     @property
     @abc.abstractmethod
@@ -83,6 +64,13 @@ class Kernel(abc.ABC):
         """The schedules that fit the registers and the stack, the most promising first."""
         return [Schedule()]
 
+    def workload(self) -> dict[str, Any]:
+        """What tuning records know a kernel with several schedules by.
+
+        It is a stored format (docs/tuning.md), so it must not follow the class's fields.
+        """
+        return {}
+
     def pack(self, weights: Sequence[np.ndarray], schedule: Schedule) -> list[np.ndarray]:
         """The weights in the order that the loops read them."""
         return []
@@ -94,6 +82,10 @@ class Kernel(abc.ABC):
     @property
     def is_parallel(self) -> bool:
         return self.cycles >= PARALLEL_CYCLES
+
+
+def result_workload(epilogue: Formula) -> dict[str, Any]:
+    return {"epilogue": epilogue.operators, "dtype": epilogue.dtype}
 
 
 @functools.lru_cache(maxsize=256)

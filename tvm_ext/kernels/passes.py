@@ -10,13 +10,15 @@ from tvm import relay
 from tvm_ext.ir.graph import Graph, Node, TensorType, constant
 from tvm_ext.ir.kernel_call import KernelCall
 from tvm_ext.ir.passes import graph_pass
+from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.code import Code
 from tvm_ext.kernels.emit.view import View
 from tvm_ext.kernels.isa.cpu import Cpu
-from tvm_ext.kernels.kernel import Arguments, Kernel, Schedule, schedules_of
+from tvm_ext.kernels.kernel import Kernel, Schedule, schedules_of
+from tvm_ext.kernels.library import MATCHERS
 from tvm_ext.kernels.select.assignment import assign_kernels
 from tvm_ext.kernels.select.formulas import stored_value
-from tvm_ext.kernels.select.groups import Fused
+from tvm_ext.kernels.select.matcher import Fused
 
 Chooser = Callable[[Kernel], Schedule | None]  # None leaves the choice to the cost model
 
@@ -35,11 +37,9 @@ def lower(
 ) -> tvm.tir.PrimFunc:
     """The kernel as a function of its operands, its packed weights and its result."""
     types = [*operands, *(TensorType(array.shape, str(array.dtype)) for array in packed), result]
-    code = Code(types, is_x86=kernel.cpu.family == "x86_64")
-    arrays = code.parameters
-    kernel.emit(
-        Arguments(code, arrays[: len(operands)], arrays[len(operands) : -1], arrays[-1]), schedule
-    )
+    code, count = Code(types), len(operands)
+    *inputs, output = code.parameters
+    kernel.emit(Arguments(kernel.cpu, code, inputs[:count], inputs[count:], output), schedule)
     digest = hashlib.sha256(repr((kernel, schedule, types)).encode()).hexdigest()
     return code.function(f"{kernel.kind}_{digest[:10]}")
 
@@ -59,7 +59,7 @@ class _Selection:
 
     def rewrite(self, graph: Graph, cpu: Cpu) -> relay.Expr:
         new: dict[Node, relay.Expr] = {}
-        for node, fused in assign_kernels(graph, cpu).items():
+        for node, fused in assign_kernels(graph, cpu, MATCHERS).items():
             if fused is None:
                 new[node] = node.with_inputs([new[source] for source in node.inputs])
                 continue

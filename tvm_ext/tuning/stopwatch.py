@@ -12,7 +12,7 @@ import numpy as np
 import tvm
 from tvm import tir
 
-from tvm_ext.kernels.isa.cpu import LINE_BYTES
+from tvm_ext.kernels.emit.code import LINE_BYTES
 
 _CLOCK_MONOTONIC_RAW = 4  # on Linux and on macOS
 CLOCK_WORDS = 4  # two timespecs

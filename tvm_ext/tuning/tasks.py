@@ -8,9 +8,10 @@ import tvm
 from tvm_ext.ir.graph import Graph, Kind, Node, TensorType
 from tvm_ext.kernels import Cpu
 from tvm_ext.kernels.kernel import Schedule, schedules_of
+from tvm_ext.kernels.library import MATCHERS
 from tvm_ext.kernels.passes import operand_types
 from tvm_ext.kernels.select.assignment import assign_kernels
-from tvm_ext.kernels.select.groups import Fused
+from tvm_ext.kernels.select.matcher import Fused
 from tvm_ext.tuning.kernel_job import Problem
 from tvm_ext.tuning.records import Settings, Trial, digest
 from tvm_ext.tuning.search import Space
@@ -49,14 +50,15 @@ class Task:
 def tasks_of(mod: tvm.IRModule, cpu: Cpu, threads: int) -> list[Task]:
     """One task for each workload of an optimised module."""
     graph = Graph(mod["main"].body)
-    covered = assign_kernels(graph, cpu)
-    sizes = {node: node.type.size_bytes for node in covered if isinstance(node.type, TensorType)}
-    weights = {node for fused in covered.values() if fused for node, _ in fused.weights}
+    assigned = assign_kernels(graph, cpu, MATCHERS)
+    sizes = {node: node.type.size_bytes for node in assigned if isinstance(node.type, TensorType)}
+    weights = {node for fused in assigned.values() if fused for node, _ in fused.weights}
     footprint = sum(node.tensor.size_bytes for node in weights) + 2 * max(sizes.values(), default=0)
     others_bytes = min(footprint, _EVICTION_FACTOR * cpu.l2_bytes * threads)
     tasks: dict[str, Task] = {}
-    for node, fused in covered.items():
-        if fused and len(schedules_of(fused.kernel)) > 1 and (workload := describe(fused.kernel)):
+    for node, fused in assigned.items():
+        if fused and len(schedules_of(fused.kernel)) > 1:
+            workload = describe(fused.kernel)
             name = digest(workload)
             if name not in tasks:
                 schedules, problem = options_of(fused.kernel), _problem(node, fused, others_bytes)

@@ -234,9 +234,7 @@ def _runnable_cpu(target: Target, farm: Farm | None) -> Cpu:
     if cpu is None:
         raise Error(f'"{target}" has no kernels to tune. Give an x86-64 or AArch64 llvm target.')
     host = Cpu.of(Target(f"llvm -mcpu={codegen.llvm_get_system_cpu()}"))
-    if not farm and not (
-        host and host.family == cpu.family and {*cpu.features} <= {*host.features}
-    ):
+    if not farm and not (host and host.runs(cpu)):
         raise Error(
             f'this machine cannot run code for "{cpu_name(target)}". Tune on such a machine, '
             'or through an RPC tracker with rpc="HOST:PORT" and key=.'

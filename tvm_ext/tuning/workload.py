@@ -1,7 +1,6 @@
 """The names under which records know a CPU, a kernel, a schedule and a model.
 
-They are part of the file format (docs/tuning.md), so they spell out what is computed and must
-not follow the kernels' classes when those change.
+They are part of the file format (docs/tuning.md).
 """
 
 import json
@@ -13,18 +12,10 @@ from tvm.target import Target
 from tvm_ext.ir.graph import Graph, TensorType
 from tvm_ext.ir.passes import open_functions
 from tvm_ext.kernels import Cpu
-from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.kernel import Kernel, Schedule, schedules_of
-from tvm_ext.kernels.library.attention import Attention
-from tvm_ext.kernels.library.convolution import Convolution
-from tvm_ext.kernels.library.matmul import Matmul
-from tvm_ext.kernels.library.sliding import Sliding
-from tvm_ext.kernels.loops.contraction import Contraction
-from tvm_ext.kernels.loops.window import Window
 from tvm_ext.tuning.records import Settings, digest, settings_from
 
-_OPERATORS = {"exp_of_negative": "exp", "sigmoid_denominator": "sigmoid"}
-_HEAVY_WORDS = ("conv", "dense", "matmul", "pool")
+_LAYER_WORDS = ("conv", "dense", "matmul", "pool")  # in the operators that name a model
 
 
 def cpu_name(target: Target) -> str:
@@ -50,60 +41,13 @@ def model_name(mod: tvm.IRModule) -> str:
         json.dumps([node.op, *(_tensor(part.type) for part in (*node.inputs[:2], node))])
         for _, function in open_functions(mod)
         for node in Graph(function.body).calls()
-        if node.op and any(word in node.op for word in _HEAVY_WORDS)
+        if node.op and any(word in node.op for word in _LAYER_WORDS)
     ]
     return digest(sorted(layers))
 
 
-def describe(kernel: Kernel) -> dict[str, Any] | None:
-    """The kernel's workload. None for the kinds that have only one schedule."""
-    parts: dict[str, Any]
-    if isinstance(kernel, Convolution | Matmul):
-        parts = {"batch": kernel.batch, **_contraction(kernel.contraction)}
-        parts["input"] = _operators(kernel.data)
-    elif isinstance(kernel, Sliding):
-        parts = {"batch": kernel.batch, "channels": kernel.chunks * kernel.cpu.lanes}
-        parts |= {**_window(kernel.window), "input": _operators(kernel.data)}
-        for name, stage in (("before", kernel.before), ("after", kernel.after)):
-            if stage:
-                parts[name] = {
-                    **_contraction(stage.contraction),
-                    "fused": _operators(stage.formula),
-                }
-    elif isinstance(kernel, Attention):
-        parts = {"batch": kernel.heads, "queries": kernel.queries, "keys": kernel.keys}
-        parts |= {"channels": kernel.depth, "units": kernel.units}
-    else:
-        return None
-    epilogue = {"epilogue": _operators(kernel.epilogue), "dtype": kernel.epilogue.dtype}
-    return {"kind": kernel.kind, "block": kernel.cpu.lanes, **parts, **epilogue}
-
-
-def _contraction(contraction: Contraction) -> dict[str, Any]:
-    return {
-        "channels": contraction.channels,
-        "input_block": contraction.inner,
-        "units": contraction.vectors * contraction.lanes,
-        "groups": contraction.groups,
-        "factors": contraction.product.weight,
-        **_window(contraction.window),
-    }
-
-
-def _window(window: Window) -> dict[str, list[int]]:
-    rows, columns = window.rows, window.columns
-    return {
-        "size": [rows.size, columns.size],
-        "outputs": [rows.outputs, columns.outputs],
-        "taps": [rows.taps, columns.taps],
-        "strides": [rows.stride, columns.stride],
-        "dilation": [rows.dilation, columns.dilation],
-        "padding": [rows.before, columns.before],
-    }
-
-
-def _operators(formula: Formula) -> list[str]:
-    return sorted(_OPERATORS.get(step.op, step.op) for step in formula.steps if step.arguments)
+def describe(kernel: Kernel) -> dict[str, Any]:
+    return {"kind": kernel.kind, "block": kernel.cpu.lanes, **kernel.workload()}
 
 
 def _tensor(tensor: object) -> list[Any] | None:

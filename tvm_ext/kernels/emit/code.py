@@ -7,98 +7,16 @@ emits, and yields the symbolic index.
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 import numpy as np
 import tvm
 from tvm import tir
 
 from tvm_ext.ir.graph import TensorType
-from tvm_ext.kernels.isa.cpu import LINE_BYTES
+from tvm_ext.kernels.emit.indices import INDEX, Index, as_expr, ceil_div, digits_of, ramp
+from tvm_ext.kernels.emit.vectors import Value, lanes_of, splat, vector_type
 
-Value: TypeAlias = tir.PrimExpr
-Index: TypeAlias = int | Value
-INDEX = "int64"
-
-
-def vector_type(dtype: str, lanes: int) -> str:
-    return dtype if lanes == 1 else f"{'uint1' if dtype == 'bool' else dtype}x{lanes}"
-
-
-def element_type(value: Value) -> str:
-    return str(value.dtype).partition("x")[0]
-
-
-def lanes_of(value: Value) -> int:
-    return int(str(value.dtype).partition("x")[2] or 1)
-
-
-def as_expr(index: Index) -> Value:
-    return tir.IntImm(INDEX, index) if isinstance(index, int) else index
-
-
-def splat(value: Value, lanes: int) -> Value:
-    return value if lanes_of(value) == lanes else tir.Broadcast(value, lanes)
-
-
-def literal(number: float, dtype: str, lanes: int) -> Value:
-    return splat(tir.const(number, dtype), lanes)
-
-
-def convert(value: Value, dtype: str) -> Value:
-    if element_type(value) == dtype:
-        return value
-    return tir.Cast(vector_type(dtype, lanes_of(value)), value)
-
-
-def reinterpret(value: Value, dtype: str) -> Value:
-    return tir.Call(dtype, "tir.reinterpret", [value])
-
-
-def pick(vectors: Sequence[Value], lanes: Sequence[int]) -> Value:
-    """These lanes of the vectors laid end to end."""
-    return tir.Shuffle(list(vectors), [tir.IntImm("int32", int(lane)) for lane in lanes])
-
-
-def resized(value: Value, lanes: int, fill: float = 0) -> Value:
-    """The first lanes of a vector, or the vector with more lanes that hold `fill`."""
-    have = lanes_of(value)
-    if have >= lanes:
-        return value if have == lanes else pick([value], range(lanes))
-    filler = literal(fill, element_type(value), lanes)
-    return pick([value, filler], [min(lane, have) for lane in range(lanes)])
-
-
-def intrinsic(name: str, dtype: str, *arguments: Value) -> Value:
-    return tir.call_llvm_pure_intrin(dtype, name, tir.const(len(arguments), "uint32"), *arguments)
-
-
-def least(a: Index, b: Index) -> Index:
-    both = isinstance(a, int) and isinstance(b, int)
-    return min(a, b) if both else tir.Min(as_expr(a), as_expr(b))
-
-
-def greatest(a: Index, b: Index) -> Index:
-    both = isinstance(a, int) and isinstance(b, int)
-    return max(a, b) if both else tir.Max(as_expr(a), as_expr(b))
-
-
-def quotient(index: Index, by: int) -> Index:
-    """Division of an index that is not negative."""
-    return index // by if isinstance(index, int) else tir.truncdiv(index, by)
-
-
-def digits_of(index: Index, extents: Sequence[int]) -> list[Index]:
-    """The coordinates of a flat index, outermost first."""
-    digits: list[Index] = []
-    for extent in reversed(extents[1:]):
-        digits.append(index % extent if isinstance(index, int) else tir.truncmod(index, extent))
-        index = quotient(index, extent)
-    return [index, *reversed(digits)] if extents else []
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -112,10 +30,6 @@ class Array:
         if stride == 0:
             return splat(self.load(index), lanes)
         return tir.BufferLoad(self.buffer, [ramp(index, lanes, stride)])
-
-
-def ramp(index: Index, lanes: int, stride: int = 1) -> Value:
-    return as_expr(index) if lanes == 1 else tir.Ramp(as_expr(index), as_expr(stride), lanes)
 
 
 def _flat(data: tir.Var, dtype: str, elements: int) -> Array:
@@ -136,8 +50,7 @@ class _Frame:
 
 
 class Code:
-    def __init__(self, parameters: Sequence[TensorType], *, is_x86: bool = False) -> None:
-        self.is_x86 = is_x86
+    def __init__(self, parameters: Sequence[TensorType]) -> None:
         self._buffers = [
             tir.decl_buffer(t.shape, t.dtype, f"p{i}", data=_pointer(f"p{i}", t.dtype))
             for i, t in enumerate(parameters)
@@ -162,12 +75,11 @@ class Code:
         lanes = 1 if array.dtype == str(value.dtype) else lanes_of(value)
         self._block.append(tir.BufferStore(array.buffer, value, [ramp(index, lanes)]))
 
-    def prefetch(self, array: Array, index: Index, *, level: int = 2) -> None:
-        """Start to bring a line into the given cache level. Any address is allowed."""
+    def prefetch(self, array: Array, index: Index) -> None:
+        """Start to bring a line into the L2 cache. Any address is allowed."""
         address = tir.call_intrin("handle", "tir.address_of", array.load(index))
-        self._block.append(
-            tir.Evaluate(tir.Call("int32", "tir.prefetch", [address, 0, 4 - level, 1]))
-        )
+        call = tir.Call("int32", "tir.prefetch", [address, 0, 2, 1])  # to read, into L2, data
+        self._block.append(tir.Evaluate(call))
 
     def scratch(self, dtype: str, elements: int) -> Array:
         """Memory on this thread's stack, aligned to a cache line."""
@@ -276,9 +188,8 @@ class Code:
         if frame.zero:
             pools.append((frame.zero, INDEX, 1))
             start = tir.BufferStore(frame.zero.buffer, as_expr(0), [as_expr(0)])
-            body = tir.AttrStmt(
-                frame.zero.buffer.data, "volatile_scope", 1, tir.SeqStmt([start, body])
-            )
+            body = tir.SeqStmt([start, body])
+            body = tir.AttrStmt(frame.zero.buffer.data, "volatile_scope", 1, body)
         for array, dtype, count in frame.arrays + pools:
             body = tir.DeclBuffer(array.buffer, body)
             on_stack = {"disable_lower_builtin": True}

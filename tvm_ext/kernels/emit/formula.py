@@ -1,24 +1,15 @@
-"""An elementwise computation as plain data, and its evaluation on vectors."""
+"""An elementwise computation as plain data, and what its steps do to vectors."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tvm import tir
 
 from tvm_ext.kernels.emit import integers, maths
-from tvm_ext.kernels.emit.code import (
-    Array,
-    Code,
-    Value,
-    convert,
-    element_type,
-    lanes_of,
-    literal,
-    splat,
-)
-from tvm_ext.kernels.emit.steps import ANCHOR, LITERAL, LOAD, REDUCE, Step
-from tvm_ext.kernels.emit.view import Place, View
+from tvm_ext.kernels.emit.code import Code
+from tvm_ext.kernels.emit.steps import LOAD, Step
+from tvm_ext.kernels.emit.vectors import Value, element_type, lanes_of, literal
+from tvm_ext.kernels.emit.view import View
 
 
 def _zero(x: Value) -> Value:
@@ -64,6 +55,7 @@ TRANSCENDENTAL: dict[str, Callable[[Code, Value], Value]] = {
     "erf": maths.erf,
 }
 _TRANSCENDENTAL_COST = 14
+_RECORDED = {"exp_of_negative": "exp", "sigmoid_denominator": "sigmoid"}
 
 
 @dataclass(frozen=True)
@@ -96,61 +88,7 @@ class Formula:
         """The least and greatest value that an integer formula can have."""
         return integers.analyse(self.steps)[0][-1]
 
-    def evaluate(
-        self,
-        code: Code,
-        operands: Sequence[Array],
-        place: Place,
-        anchor: Value | None = None,
-        *,
-        reduced: Mapping[int, Value] | None = None,
-        result: int = -1,
-        dtype: str | None = None,
-    ) -> Value:
-        """The value of step `result` at a place, as `dtype` if that is given.
-
-        `reduced` has the values of the reduce steps.
-        """
-        result %= len(self.steps)
-        uses = Counter([result])
-        for number in range(result, -1, -1):
-            if uses[number] and self.steps[number].op != REDUCE:
-                uses.update(self.steps[number].arguments)
-        _, promoted = integers.analyse(self.steps)
-        values: dict[int, Value] = {}
-        for number, step in enumerate(self.steps):
-            if not uses[number]:
-                continue
-            if step.op == LOAD:
-                value = step.detail[1].load(operands[step.detail[0]], place)
-            elif step.op == LITERAL:
-                value = literal(step.number, step.dtype, place.lanes)
-            elif step.op == ANCHOR:
-                value = convert(anchor, step.dtype)
-            elif step.op == REDUCE:
-                value = splat((reduced or {})[number], place.lanes)
-            else:
-                value = self._apply(code, step, values, number in promoted)
-            shared = uses[number] > 1 and step.op != LITERAL and step.dtype != "bool"
-            values[number] = code.hold(value) if shared else value
-        return convert(values[result], dtype or self.steps[result].dtype)
-
-    def _apply(self, code: Code, step: Step, values: Mapping[int, Value], promoted: bool) -> Value:
-        if step.op == "cast":
-            (source,) = step.arguments
-            if step.dtype == "int32" and code.is_x86:
-                halves = integers.narrowed_in_halves(self.steps, values, source)
-                if halves is not None:
-                    return halves
-            return convert(values[source], "int32" if promoted else step.dtype)
-        arguments = [
-            convert(values[a], "int32" if promoted else self.steps[a].dtype)
-            if "int" in self.steps[a].dtype
-            else values[a]
-            for a in step.arguments
-        ]
-        if step.op in TRANSCENDENTAL:
-            return TRANSCENDENTAL[step.op](code, *arguments)
-        if step.op == "abs":  # on integers TVM repeats the argument
-            arguments = [code.hold(arguments[0])]
-        return SIMPLE[step.op](*arguments)
+    @property
+    def operators(self) -> list[str]:
+        """What is computed, as tuning records name it."""
+        return sorted(_RECORDED.get(step.op, step.op) for step in self.steps if step.arguments)

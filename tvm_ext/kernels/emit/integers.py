@@ -1,11 +1,10 @@
 """Keeping integer formulas in 32-bit lanes: changing a vector's width moves data across lanes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tvm_ext.kernels.emit.code import Value, lanes_of, pick, reinterpret, vector_type
-from tvm_ext.kernels.emit.steps import LITERAL, LOAD, Step
+from tvm_ext.kernels.emit.steps import LITERAL, Step
 
 Bounds = tuple[int, int]
 _NARROW = ("int8", "uint8", "int16")
@@ -15,11 +14,6 @@ _BOUNDS: dict[str, Callable[..., Bounds]] = {
     "subtract": lambda a, b: (a[0] - b[1], a[1] - b[0]),
     "minimum": lambda a, b: (min(a[0], b[0]), min(a[1], b[1])),
     "maximum": lambda a, b: (max(a[0], b[0]), max(a[1], b[1])),
-}
-_IN_HALVES: dict[str, Callable[[Value, Value], Value]] = {
-    "add": lambda a, b: a + b,
-    "multiply": lambda a, b: a * b,
-    "right_shift": lambda a, b: a >> b,
 }
 
 
@@ -43,31 +37,3 @@ def analyse(steps: Sequence[Step]) -> tuple[list[Bounds], set[int]]:
         if wide and step.dtype in _NARROW:
             promoted.add(number)
     return bounds, promoted
-
-
-def narrowed_in_halves(
-    steps: Sequence[Step], values: Mapping[int, Value], number: int
-) -> Value | None:
-    """An int64 step cast to int32, or None if it is no plain arithmetic on int32 values.
-
-    x86 multiplies the even lanes of two int32 vectors into int64, so the even and the odd lanes
-    are computed apart, where they lie.
-    """
-    lanes = lanes_of(values[number])
-    if lanes % 4 or steps[number].dtype != "int64" or steps[number].op not in _IN_HALVES:
-        return None
-    halves: dict[int, list[Value]] = {}
-    for index, step in enumerate(steps[: number + 1]):
-        if index not in values or step.dtype != "int64":
-            continue
-        if step.op in (LITERAL, LOAD):
-            halves[index] = [pick([values[index]], range(start, lanes, 2)) for start in (0, 1)]
-        elif step.op == "cast" and steps[step.arguments[0]].dtype == "int32":
-            pairs = reinterpret(values[step.arguments[0]], vector_type("int64", lanes // 2))
-            halves[index] = [(pairs << 32) >> 32, pairs >> 32]
-        elif step.op in _IN_HALVES and all(a in halves for a in step.arguments):
-            halves[index] = list(map(_IN_HALVES[step.op], *(halves[a] for a in step.arguments)))
-    if number not in halves:
-        return None
-    words = [reinterpret(half, vector_type("int32", lanes)) for half in halves[number]]
-    return pick(words, [lane - lane % 2 + lanes * (lane % 2) for lane in range(lanes)])

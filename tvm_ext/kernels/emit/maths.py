@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from tvm import tir
 
-from tvm_ext.kernels.emit.code import Code, Value, lanes_of, literal, reinterpret, vector_type
+from tvm_ext.kernels.emit.code import Code
+from tvm_ext.kernels.emit.vectors import Value, lanes_of, literal, reinterpret, vector_type
 
 _LOG2_E = 1.4426950408889634
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4

@@ -5,7 +5,9 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from tvm_ext.kernels.emit.code import Array, Index, Value, digits_of, ramp
+from tvm_ext.kernels.emit.code import Array
+from tvm_ext.kernels.emit.indices import Index, digits_of, ramp
+from tvm_ext.kernels.emit.vectors import Value
 
 Digit = tuple[int, int]  # extent, stride
 Shape = tuple[int, ...]

@@ -1,22 +1,26 @@
-"""What the kernels need to know about a CPU."""
+"""What the kernels need to know about a CPU. Each instruction set has a subclass."""
 
+import abc
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tvm.target import Target, codegen
 
+from tvm_ext.kernels.emit.integers import Bounds
+from tvm_ext.kernels.emit.steps import Step
+from tvm_ext.kernels.emit.vectors import Value
+from tvm_ext.kernels.isa.product import Product
 from tvm_ext.support.target import architecture, triple
 
 KIB = 1024
-LINE_BYTES = 64
-_FEATURES = {
-    "x86_64": ("avx", "avx2", "fma", "avx512bw", "avx512vnni", "avxvnni"),
-    "aarch64": ("dotprod",),
-}
 
 
 @dataclass(frozen=True)
-class Cpu:
-    family: str  # "x86_64" or "aarch64"
+class Cpu(abc.ABC):
+    family: ClassVar[str]  # LLVM's name for the architecture
+    known_features: ClassVar[tuple[str, ...]]  # those that change our code
+
     features: tuple[str, ...]
     lanes: int  # float32 values in a vector
     registers: int
@@ -29,18 +33,33 @@ class Cpu:
         if target.kind.name != "llvm":
             return None
         machine = triple(target)
-        family = architecture(machine)
-        if family not in _FEATURES:
+        kind = {kind.family: kind for kind in Cpu.__subclasses__()}.get(architecture(machine))
+        if kind is None:
             return None
-        features = tuple(f for f in _FEATURES[family] if codegen.target_has_features(f, target))
-        lanes = 16 if "avx512bw" in features else 8 if "avx" in features else 4
+        features = tuple(f for f in kind.known_features if codegen.target_has_features(f, target))
         # glibc gives a thread 8 MiB of stack, macOS 512 KiB and musl 128 KiB.
         glibc = "linux" in machine and not any(libc in machine for libc in ("musl", "android"))
-        return Cpu(
-            family,
-            features,
-            lanes,
-            registers=32 if lanes == 16 or family == "aarch64" else 16,
-            l2_bytes=1024 * KIB if lanes == 16 else 512 * KIB,
-            stack_bytes=1024 * KIB if glibc else 64 * KIB if "musl" in machine else 256 * KIB,
-        )
+        return kind.having(features, KIB * (1024 if glibc else 64 if "musl" in machine else 256))
+
+    @classmethod
+    @abc.abstractmethod
+    def having(cls, features: tuple[str, ...], stack_bytes: int) -> "Cpu":
+        """The registers and caches that go with these features."""
+
+    @abc.abstractmethod
+    def float_product(self) -> Product:
+        """The multiply-add step for float32."""
+
+    @abc.abstractmethod
+    def integer_product(self, inputs: Bounds, weights: Bounds) -> Product:
+        """The fastest exact step. Both bounds are within int16, and the inputs' include zero."""
+
+    def narrowed(
+        self, steps: Sequence[Step], values: Mapping[int, Value], number: int
+    ) -> Value | None:
+        """A step as int32, if there is a faster way than to cast its value."""
+        return None
+
+    def runs(self, other: "Cpu") -> bool:
+        """Whether this CPU has every instruction of our code for the other."""
+        return type(self) is type(other) and {*other.features} <= {*self.features}

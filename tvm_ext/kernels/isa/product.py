@@ -1,85 +1,95 @@
-"""The multiply-accumulate instruction at the heart of convolutions and matrix products.
+"""The multiply-add step of a register tile, at the heart of convolutions and matrix products."""
 
-All integer forms are exact: none saturates.
-"""
-
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 from tvm import tir
-from tvm.target import codegen
 
-from tvm_ext.kernels.emit.code import (
+from tvm_ext.kernels.emit.indices import Index
+from tvm_ext.kernels.emit.integers import Bounds
+from tvm_ext.kernels.emit.sums import Sums
+from tvm_ext.kernels.emit.vectors import (
     Value,
     convert,
-    intrinsic,
     lanes_of,
     literal,
     reinterpret,
     splat,
     vector_type,
 )
-from tvm_ext.kernels.isa.cpu import Cpu
 
-_PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+Loader = Callable[[Index], Value]
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """What one step of a register tile takes, with its operands in the L1 cache."""
+
+    products_per_cycle: float
+    loads_per_cycle: float
+    latency_cycles: float  # before a sum can be added to again
+    pixel_cycles: float  # these three come on top of the tightest limit above
+    vector_cycles: float
+    loop_cycles: float
+
+    def cycles(self, pixels: int, vectors: int, waiting_cycles: float) -> float:
+        """`waiting_cycles` is what the step's weights need to arrive from further away."""
+        products = pixels * vectors / self.products_per_cycle
+        loads = (pixels + vectors) / self.loads_per_cycle
+        limit = max(products, loads, self.latency_cycles, waiting_cycles)
+        return limit + self.pixel_cycles * pixels + self.vector_cycles * vectors + self.loop_cycles
 
 
 @dataclass(frozen=True)
 class Product:
-    instruction: str
-    depth: int  # input channels that one instruction sums into each lane
-    data: str
-    weight: str
+    """A plain multiply and add, for which LLVM picks the instructions.
+
+    A subclass replaces the instruction in `accumulate`, or the whole step in `multiply_add` and
+    `most_pixels`. Integer products are exact: none saturates.
+    """
+
+    cost: StepCost
+    data: str = "float32"
+    weight: str = "float32"
+    depth: int = 1  # input channels that one instruction sums into each lane
     shift: int = 0  # added to the inputs so that they fit `data`; the sums start corrected
+    spare_registers: int = 1  # for the input, and for a product if adding is a second instruction
 
     @property
     def total(self) -> str:
         return "float32" if self.data == "float32" else "int32"
-
-    def spare_registers(self, cpu: Cpu) -> int:
-        """Beyond the sums and the weights: the input, and a product if adding is a second step."""
-        unfused = self.instruction == "fma" and cpu.family == "x86_64" and "fma" not in cpu.features
-        return 2 if unfused or self.instruction == "pmaddwd" else 1
 
     def encode(self, value: Value) -> Value:
         if self.shift:
             value = convert(value, "int32") + literal(self.shift, "int32", lanes_of(value))
         return convert(value, self.data)
 
-    def spread(self, inputs: Value, lanes: int) -> Value:
-        """`depth` neighbouring inputs, in every lane."""
-        return splat(inputs if self.depth == 1 else reinterpret(inputs, "int32"), lanes)
+    def most_pixels(self, registers: int, vectors: int) -> int:
+        """The height of the tallest tile of this width."""
+        # LLVM loads the inputs of a still taller tile early, and spills.
+        return min((registers - vectors - self.spare_registers) // vectors, registers * 5 // 8)
+
+    def multiply_add(
+        self, sums: Sums, inputs: Loader, weights: Loader, pixels: range | None = None
+    ) -> None:
+        """One step of the reduction: each pixel's `depth` inputs times each vector of weights."""
+        code, pixels = sums.code, pixels or range(sums.pixels)
+        held = code.registers(vector_type(self.weight, sums.lanes * self.depth), sums.vectors)
+        for vector in code.loop(sums.vectors, unroll=True):
+            code.store(held, vector, weights(vector))
+        for pixel in code.loop(pixels.stop, pixels.start, unroll=True):
+            word = inputs(pixel) if self.depth == 1 else reinterpret(inputs(pixel), "int32")
+            spread = code.hold(splat(word, sums.lanes))
+            for vector in code.loop(sums.vectors, unroll=True):
+                slot = pixel * sums.vectors + vector
+                total = self.accumulate(sums.registers.load(slot), spread, held.load(vector))
+                code.store(sums.registers, slot, total)
 
     def accumulate(self, total: Value, spread: Value, weights: Value) -> Value:
-        lanes, dtype = lanes_of(total), str(total.dtype)
-        if self.depth == 1:
-            return tir.Add(
-                tir.Mul(convert(spread, self.total), convert(weights, self.total)), total
-            )
-        inputs = reinterpret(spread, vector_type(self.data, lanes * self.depth))
-        if self.instruction == "pmaddwd":
-            return total + intrinsic(f"llvm.x86.{_PMADDWD[lanes]}", dtype, inputs, weights)
-        if self.instruction == "sdot":
-            return intrinsic("llvm.aarch64.neon.sdot", dtype, total, weights, inputs)
-        if codegen.llvm_version_major() < 22:  # the multiplicands were declared as int32
-            inputs, weights = spread, reinterpret(weights, dtype)
-        return intrinsic(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", dtype, total, inputs, weights)
+        """Each lane of `spread` holds the same `depth` inputs; several make one int32."""
+        return tir.Add(tir.Mul(convert(spread, self.total), convert(weights, self.total)), total)
 
 
-FLOAT = Product("fma", 1, "float32", "float32")
-
-
-def integer_product(cpu: Cpu, inputs: tuple[int, int], weights: np.ndarray) -> Product | None:
-    """The fastest exact instruction for inputs within these bounds."""
-    low, high = min(inputs[0], 0), max(inputs[1], 0)  # padding is zero
-    reach = max(-int(weights.min()) - 1, int(weights.max()))
-    if high - low < 256 and reach < 128:
-        if "avx512vnni" in cpu.features or "avxvnni" in cpu.features:
-            return Product("vpdpbusd", 4, "uint8", "int8", shift=-low)
-        if "dotprod" in cpu.features:
-            return Product("sdot", 4, "int8", "int8", shift=-low - 128)
-    if max(-low - 1, high, reach) >= 2**15:
-        return None
-    if cpu.family == "x86_64" and (cpu.lanes == 4 or "avx2" in cpu.features):
-        return Product("pmaddwd", 2, "int16", "int16")
-    return Product("widening", 1, "int16", "int16")
+def fit_bytes(inputs: Bounds, weights: Bounds) -> bool:
+    """Whether the weights are int8, and the inputs fit eight bits after a shift."""
+    return inputs[1] - inputs[0] < 256 and weights[0] >= -128 and weights[1] < 128

@@ -1,24 +1,31 @@
 """Dense and grouped convolution on packed data, directly or by Winograd's algorithm."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from tvm_ext.kernels.emit.code import ceil_div, least
+from tvm_ext.ir.graph import Node
+from tvm_ext.kernels.arguments import Arguments
+from tvm_ext.kernels.emit.code import Tasks
 from tvm_ext.kernels.emit.formula import Formula
+from tvm_ext.kernels.emit.indices import ceil_div, least
 from tvm_ext.kernels.emit.view import Place
-from tvm_ext.kernels.kernel import Arguments, Kernel, Schedule, imbalance
+from tvm_ext.kernels.kernel import Kernel, Schedule, imbalance, result_workload
 from tvm_ext.kernels.loops import winograd
 from tvm_ext.kernels.loops.contraction import Contraction
+from tvm_ext.kernels.loops.feed import Feed
 from tvm_ext.kernels.loops.tile import tiles
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
-from tvm_ext.kernels.loops.window import Window
+from tvm_ext.kernels.select.anchors import Contracting
+from tvm_ext.kernels.select.formulas import Declined
+from tvm_ext.kernels.select.matcher import CHEAP_STEPS, Draft, Fused, Matcher, Proposal
 
 
 @dataclass(frozen=True)
 class Convolution(Kernel):
-    batch: int
     contraction: Contraction
     data: Formula
     epilogue: Formula
@@ -29,7 +36,11 @@ class Convolution(Kernel):
 
     @property
     def cycles(self) -> float:
-        return self.batch * self.contraction.cycles
+        return self.contraction.batch * self.contraction.cycles
+
+    def workload(self) -> dict[str, Any]:
+        own = {"batch": self.contraction.batch, "input": self.data.operators}
+        return own | self.contraction.workload() | result_workload(self.epilogue)
 
     def schedules(self) -> list[Schedule]:
         options = self._direct() + winograd.options(self.cpu, self.contraction)
@@ -37,8 +48,8 @@ class Convolution(Kernel):
 
     def _direct(self) -> list[tuple[float, Schedule]]:
         c, cpu = self.contraction, self.cpu
-        rows, columns = c.window.rows, c.window.columns
-        staged = not c.reads_in_place(self.data, self.batch)
+        rows, columns = c.window
+        staged = not c.reads_in_place(self.data)
         found = []
         for tile in tiles(cpu, c.product, columns.outputs, c.vectors, c.steps, overlap=False):
             if c.groups > 1 and c.vectors // c.groups % tile.vectors:
@@ -50,7 +61,7 @@ class Convolution(Kernel):
                 bands, panels = ceil_div(rows.outputs, band), ceil_div(c.vectors, tile.vectors)
                 cycles = tile.cycles * rows.outputs
                 cycles += memory_cycles(cpu, band_bytes, bands, c.weight_bytes, panels, cycles)
-                cycles *= imbalance(self.batch * bands * panels) if self.is_parallel else 1
+                cycles *= imbalance(c.batch * bands * panels) if self.is_parallel else 1
                 found.append((cycles, Schedule(tile.pixels, tile.vectors, band)))
         return found
 
@@ -63,43 +74,47 @@ class Convolution(Kernel):
         return None if schedule.winograd else self.epilogue
 
     def emit(self, arguments: Arguments, schedule: Schedule) -> None:
-        code, c, band = arguments.code, self.contraction, schedule.band
-        if schedule.winograd:
-            with code.threads(self.is_parallel) as tasks:
-                winograd.Loops(arguments, schedule, c, self.batch, self.data, self.epilogue).emit(
-                    tasks
-                )
-            return
-        rows, columns = c.window.rows, c.window.columns
-        staged, shape = not c.reads_in_place(self.data, self.batch), c.output_shape(self.batch)
-        bands, panels = ceil_div(rows.outputs, band), ceil_div(c.vectors, schedule.vectors)
-        with code.threads(self.is_parallel) as tasks:
-            if staged:
-                window = Window(rows.staged(band), columns.staged(columns.outputs))
-                source, held = (
-                    c.staging(code, window.rows.size, window.columns.size),
-                    code.variable(-1),
-                )
+        with arguments.code.threads(self.is_parallel) as tasks:
+            if schedule.winograd:
+                formulas = self.data, self.epilogue
+                winograd.Loops(arguments, schedule, self.contraction, *formulas).emit(tasks)
             else:
-                window, source = c.window, c.in_place(arguments, self.data, self.batch)
-            for image, number, panel in tasks.over(self.batch, bands, panels):
-                top = number * band
-                if staged:
-                    with code.when_new(held, image * bands + number):
-                        c.stage_rows(arguments, self.data, self.batch, image, top, source)
-                for first, vectors in code.piece(panel, c.vectors, schedule.vectors):
-                    count = band * ceil_div(columns.outputs, schedule.pixels)
-                    end = c.panel_start(first + vectors)
-                    ahead = (
-                        c.lookahead(code, arguments.packed[0], end, vectors, count)
-                        if panels > 1
-                        else None
-                    )
-                    for row in code.loop(least(band, rows.outputs - top)):
-                        start = (0, first, row) if staged else (image, first, top + row)
-                        tile, cost = (schedule.pixels, vectors), self.epilogue.cost
-                        for vector, x, total in c.row(
-                            code, source, window, arguments.packed, start, tile, cost, ahead
-                        ):
-                            place = Place(shape, (image, vector, top + row, x, 0), c.lanes)
-                            arguments.finish(self.epilogue, place, total)
+                self._emit_direct(arguments, schedule, tasks)
+
+    def _emit_direct(self, arguments: Arguments, schedule: Schedule, tasks: Tasks) -> None:
+        code, c, band, packed = arguments.code, self.contraction, schedule.band, arguments.packed
+        rows, columns = c.window.rows.outputs, c.window.columns.outputs
+        bands, panels = ceil_div(rows, band), ceil_div(c.vectors, schedule.vectors)
+        feed = Feed(arguments, c, self.data, band, columns)
+        held = code.variable(-1) if feed.is_staged else None
+        for image, number, panel in tasks.over(c.batch, bands, panels):
+            top = number * band
+            if held:
+                with code.when_new(held, image * bands + number):
+                    feed.stage_rows(image, top)
+            for first, vectors in code.piece(panel, c.vectors, schedule.vectors):
+                tile, cost = (schedule.pixels, vectors), self.epilogue.cost
+                end, count = c.panel_start(first + vectors), band * ceil_div(columns, tile[0])
+                ahead = c.lookahead(code, packed[0], end, vectors, count) if panels > 1 else None
+                for row in code.loop(least(band, rows - top)):
+                    start = (0, first, row) if feed.is_staged else (image, first, top + row)
+                    sums = c.row(code, feed.source, feed.window, packed, start, tile, cost, ahead)
+                    for vector, x, total in sums:
+                        place = Place(c.output_shape, (image, vector, top + row, x, 0), c.lanes)
+                        arguments.finish(self.epilogue, place, total)
+
+
+class ConvolutionMatcher(Matcher):
+    def proposals(self, node: Node) -> Iterator[Proposal]:
+        group = self.groups.by_exit.get(node)
+        if isinstance(group, Contracting) and not group.is_plain_product:
+            yield partial(self._fuse, group, plain=False)
+            yield partial(self._fuse, group, plain=True)
+
+    def _fuse(self, group: Contracting, *, plain: bool) -> Fused:
+        draft = Draft(self.groups)
+        data, epilogue = draft.input(group, plain=plain), draft.epilogue(group)
+        if data.cost > CHEAP_STEPS:
+            raise Declined
+        kernel = Convolution(self.cpu, draft.contraction(group, data), data, epilogue)
+        return draft.finish(kernel, group)

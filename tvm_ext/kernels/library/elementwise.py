@@ -3,26 +3,25 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
-from tvm_ext.kernels.emit.code import (
-    Code,
-    Index,
-    Value,
-    ceil_div,
-    lanes_of,
-    literal,
-    pick,
-    resized,
-    vector_type,
-)
+from tvm_ext.ir.graph import Node
+from tvm_ext.kernels.arguments import Arguments
+from tvm_ext.kernels.emit.code import Code
 from tvm_ext.kernels.emit.formula import SIMPLE, Formula
-from tvm_ext.kernels.emit.steps import REDUCE
-from tvm_ext.kernels.emit.view import Place, Shape, View, common_shape
-from tvm_ext.kernels.kernel import ENOUGH_TASKS, Arguments, Kernel, Schedule
+from tvm_ext.kernels.emit.indices import Index, ceil_div
+from tvm_ext.kernels.emit.steps import REDUCE, Step
+from tvm_ext.kernels.emit.vectors import Value, lanes_of, literal, pick, resized, vector_type
+from tvm_ext.kernels.emit.view import Place, Shape, View, common_shape, moved
+from tvm_ext.kernels.kernel import ENOUGH_TASKS, Kernel, Schedule
+from tvm_ext.kernels.select.formulas import Declined, Operands
+from tvm_ext.kernels.select.matcher import Fused, Matcher, Proposal
+from tvm_ext.kernels.select.moves import read_moves
+from tvm_ext.kernels.select.operators import DTYPES, is_elementwise, read_reduction
 
+_Position = dict[int, Index]  # by axis
 _CHAINS = 4  # independent partial results, which hide the latency of combining
 _SPAN = 1024  # elements of a long innermost axis in one task
 
@@ -62,13 +61,9 @@ class Elementwise(Kernel):
         while cut < len(outer) and math.prod(shape[axis] for axis in outer[:cut]) < ENOUGH_TASKS:
             cut += 1
         vertical = last not in self._reduced
-        span = (
-            shape[last]
-            if outer[cut:] or not vertical
-            else self.cpu.lanes
-            if self._reduced
-            else _SPAN
-        )
+        span = shape[last]
+        if vertical and not outer[cut:]:
+            span = self.cpu.lanes if self._reduced else _SPAN
         extents = [*(shape[axis] for axis in outer[:cut]), ceil_div(shape[last], span)]
         with code.threads(self.is_parallel) as tasks:
             for *task, number in tasks.over(*extents):
@@ -81,24 +76,24 @@ class Elementwise(Kernel):
                         for offset, lanes in code.pieces(count, self.cpu.lanes):
                             self._group(arguments, {**at, last: start + offset}, lanes)
 
-    def _group(self, arguments: Arguments, at: dict[int, Index], lanes: int) -> None:
+    def _group(self, arguments: Arguments, at: _Position, lanes: int) -> None:
         """All the elements that share their reductions; `lanes` such groups side by side."""
         code, formula = arguments.code, self.formula
         reduced: dict[int, Value] = {}
         for number, step in enumerate(formula.steps):
             if step.op == REDUCE:
-                reduced[number] = self._reduce(arguments, number, reduced, at, lanes)
+                reduced[number] = self._reduce(arguments, step, reduced, at, lanes)
         if self.collapses and self.kept:
             place = Place(self._shape, tuple(at.get(a, 0) for a in range(len(self._shape))), lanes)
-            value = formula.evaluate(code, arguments.operands, place, reduced=reduced)
+            value = arguments.value(formula, place, reduced=reduced)
             code.store(arguments.result, self.kept.locate(place.shape, place.position), value)
             return
         for _, place in self._sweep(code, at, lanes, chains=1):
-            value = formula.evaluate(code, arguments.operands, place, reduced=reduced)
+            value = arguments.value(formula, place, reduced=reduced)
             code.store(arguments.result, place.flat, value)
 
     def _sweep(
-        self, code: Code, at: dict[int, Index], lanes: int, chains: int
+        self, code: Code, at: _Position, lanes: int, chains: int
     ) -> Iterator[tuple[Index, Place]]:
         """(chain, place) over the reduced axes."""
         shape, axes = self._shape, range(len(self._shape))
@@ -121,14 +116,9 @@ class Elementwise(Kernel):
                 yield 0, place(whole * unit, rest)
 
     def _reduce(
-        self,
-        arguments: Arguments,
-        number: int,
-        reduced: dict[int, Value],
-        at: dict[int, Index],
-        lanes: int,
+        self, arguments: Arguments, step: Step, reduced: dict[int, Value], at: _Position, lanes: int
     ) -> Value:
-        code, step = arguments.code, self.formula.steps[number]
+        code = arguments.code
         horizontal = len(self._shape) - 1 in self._reduced
         width, combine = self.cpu.lanes if horizontal else lanes, SIMPLE[step.detail]
         neutral = _neutral(step.detail, step.dtype)
@@ -136,9 +126,7 @@ class Elementwise(Kernel):
         for chain in range(_CHAINS):
             code.store(chains, chain, literal(neutral, step.dtype, width))
         for chain, place in self._sweep(code, at, lanes, _CHAINS):
-            value = self.formula.evaluate(
-                code, arguments.operands, place, reduced=reduced, result=step.arguments[0]
-            )
+            value = arguments.value(self.formula, place, reduced=reduced, result=step.arguments[0])
             code.store(chains, chain, combine(chains.load(chain), resized(value, width, neutral)))
         total = chains.load(0)
         for chain in range(1, _CHAINS):
@@ -163,3 +151,42 @@ def _nest(code: Code, extents: Sequence[int]) -> Iterator[tuple[Index, ...]]:
     for index in code.loop(extents[0]):
         for rest in _nest(code, extents[1:]):
             yield (index, *rest)
+
+
+class ElementwiseMatcher(Matcher):
+    """The last resort, which also takes an epilogue that no kernel could keep with its anchor."""
+
+    def proposals(self, node: Node) -> Iterator[Proposal]:
+        if group := self.groups.by_exit.get(node):
+            self.groups.dissolve(group)
+        if read_moves(node) or _computes(node):
+            yield partial(self._fuse, node)
+
+    def _fuse(self, root: Node) -> Fused:
+        if movement := read_moves(root):
+            view = moved(movement[0].tensor.elements, movement[1])
+            if view is None or view.is_contiguous:  # the memory stage makes it a view
+                raise Declined
+        if root.tensor.dtype not in DTYPES:
+            raise Declined
+        members, elements = [root, *self.groups.feeders(root, _computes)], root.tensor.elements
+        for reduction in dict.fromkeys(filter(None, map(read_reduction, members))):
+            whole = math.prod(reduction.shape)
+            if elements not in (whole, whole // reduction.count):
+                continue
+            operands, collapses = Operands(self.groups.stored), elements != whole
+            moves = (reduction.spreading,) if collapses else ()
+            formula = operands.formula(root, members, moves=moves, reduction=reduction)
+            if root not in operands.nodes and any(step.op == REDUCE for step in formula.steps):
+                kept = moved(whole // reduction.count, [reduction.spreading])
+                return Fused(Elementwise(self.cpu, whole, formula, kept, collapses), operands)
+        operands = Operands(self.groups.stored)
+        formula = operands.formula(root, members)
+        view = formula.plain_load[1] if formula.plain_load else None
+        if root in operands.nodes or (view and view.is_contiguous and len(members) == 1):
+            raise Declined
+        return Fused(Elementwise(self.cpu, elements, formula), operands)
+
+
+def _computes(node: Node) -> bool:
+    return is_elementwise(node) or read_reduction(node) is not None

@@ -2,16 +2,26 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from tvm_ext.kernels.emit.code import Array, Index, ceil_div, least, resized
+from tvm_ext.ir.graph import Node
+from tvm_ext.kernels.arguments import Arguments
+from tvm_ext.kernels.emit.code import Array
 from tvm_ext.kernels.emit.formula import Formula
+from tvm_ext.kernels.emit.indices import Index, ceil_div, least
+from tvm_ext.kernels.emit.sums import Sums
+from tvm_ext.kernels.emit.vectors import resized
 from tvm_ext.kernels.emit.view import Place, View
-from tvm_ext.kernels.kernel import Arguments, Kernel, Schedule, imbalance
+from tvm_ext.kernels.kernel import Kernel, Schedule, imbalance, result_workload
 from tvm_ext.kernels.loops.contraction import Contraction
-from tvm_ext.kernels.loops.tile import Sums, tiles
+from tvm_ext.kernels.loops.feed import Feed
+from tvm_ext.kernels.loops.tile import tiles
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
+from tvm_ext.kernels.select.anchors import Contracting
+from tvm_ext.kernels.select.matcher import Draft, Fused, Matcher, Proposal
 
 _L1_SET_BYTES, _L1_WAYS = 4096, 8
 
@@ -20,7 +30,6 @@ _L1_SET_BYTES, _L1_WAYS = 4096, 8
 class Matmul(Kernel):
     """The contraction's window is one row, with a column for each row of the product."""
 
-    batch: int
     contraction: Contraction
     data: Formula
     epilogue: Formula
@@ -36,15 +45,24 @@ class Matmul(Kernel):
         return self.contraction.window.pixels
 
     @property
+    def columns(self) -> int:
+        return self.units or self.contraction.vectors * self.contraction.lanes
+
+    @property
     def cycles(self) -> float:
-        return self.batch * max(self.contraction.cycles, self.contraction.weight_bytes / 16)
+        c = self.contraction
+        return c.batch * max(c.cycles, c.weight_bytes / 16)
+
+    def workload(self) -> dict[str, Any]:
+        own = {"batch": self.contraction.batch, "input": self.data.operators}
+        return own | self.contraction.workload() | result_workload(self.epilogue)
 
     def schedules(self) -> list[Schedule]:
         c, cpu = self.contraction, self.cpu
-        staged = not c.reads_in_place(self.data, self.batch)
-        row_stride = 0 if staged else self.data.loads[0][1].stride(c.input_shape(self.batch), 3)
+        staged = not c.reads_in_place(self.data)
+        row_stride = 0 if staged else self.data.loads[0][1].stride(c.input_shape, 3)
         rows_collide = bool(row_stride) and 4 * (row_stride or 0) % _L1_SET_BYTES == 0
-        elements = self.batch * self.rows * (self.units or c.vectors * c.lanes)
+        elements = c.batch * self.rows * self.columns
         has_residual = any(view == View.whole(elements) for _, view in self.epilogue.loads)
         found = []
         for tile in tiles(cpu, c.product, self.rows, c.vectors, c.steps, overlap=True):
@@ -59,7 +77,7 @@ class Matmul(Kernel):
                 cycles *= 1.5 if rows_collide and tile.pixels >= _L1_WAYS else 1
                 cycles += memory_cycles(cpu, band_bytes, bands, c.weight_bytes, panels, cycles)
                 cycles += bands * c.weight_bytes / 4 if self.right else 0
-                cycles *= imbalance(self.batch * bands * panels) if self.is_parallel else 1
+                cycles *= imbalance(c.batch * bands * panels) if self.is_parallel else 1
                 schedule = Schedule(tile.pixels, tile.vectors, rows)
                 # Overwriting a residual spares a tensor's worth of cache and of the arena.
                 cycles *= 1.05 if has_residual and not self.overwritable(schedule) else 1
@@ -75,82 +93,78 @@ class Matmul(Kernel):
 
     def emit(self, arguments: Arguments, schedule: Schedule) -> None:
         code, c, band, pixels = arguments.code, self.contraction, schedule.band, schedule.pixels
-        staged = not c.reads_in_place(self.data, self.batch)
         bands, panels = ceil_div(self.rows, band), ceil_div(c.vectors, schedule.vectors)
         with code.threads(self.is_parallel) as tasks:
-            if staged:
-                source, held = c.staging(code, 1, band), code.variable(-1)
-            else:
-                source = c.in_place(arguments, self.data, self.batch)
+            feed = Feed(arguments, c, self.data, 1, band)
+            held = code.variable(-1) if feed.is_staged else None
             if self.right:
                 weights = code.scratch("float32", c.panel_start(schedule.vectors))
             else:
                 weights = arguments.packed[0]
-            for image, number, panel in tasks.over(self.batch, bands, panels):
+            for image, number, panel in tasks.over(c.batch, bands, panels):
                 # The last band and the last tile step back, so that one size of each serves.
                 top = code.hold(least(number * band, self.rows - band))
-                if staged:
+                if held:
                     with code.when_new(held, image * bands + number):
                         for chunk in code.loop(c.chunks):
-                            start, offset = (image, chunk, 0, top), source.locate(0, chunk, 0, 0, 0)
-                            c.stage_pixels(
-                                arguments, self.data, self.batch, start, band, source.array, offset
-                            )
-                for first, vectors, last_lanes in self._panel(arguments, panel, schedule.vectors):
+                            offset = feed.source.locate(0, chunk, 0, 0, 0)
+                            feed.stage_pixels((image, chunk, 0, top), band, offset)
+                for _, units in code.piece(panel, self.columns, schedule.vectors * c.lanes):
+                    first, vectors = panel * schedule.vectors, ceil_div(units, c.lanes)
                     count, offset, ahead = ceil_div(band, pixels), 0, None
                     if self.right:
-                        self._pack_right(
-                            arguments, self.right, weights, image, (first, vectors, last_lanes)
-                        )
+                        self._pack_right(arguments, weights, (image, first), units)
                     else:
-                        offset = c.panel_start(first)
-                        end = c.panel_start(first + vectors)
-                        ahead = (
-                            c.lookahead(code, weights, end, vectors, count) if panels > 1 else None
-                        )
+                        offset, end = c.panel_start(first), c.panel_start(first + vectors)
+                        if panels > 1:
+                            ahead = c.lookahead(code, weights, end, vectors, count)
                     for tile in code.loop(count):
                         row = code.hold(least(tile * pixels, band - pixels))
-                        start = (0, 0, 0, row) if staged else (image, 0, 0, top + row)
+                        start = (0, 0, 0, row) if feed.is_staged else (image, 0, 0, top + row)
                         sums = c.start(code, arguments.packed, first, pixels, vectors)
-                        c.add_channels(sums, source, start, weights, offset, lookahead=ahead)
-                        self._finish(arguments, sums, (image, top + row, first), last_lanes)
-
-    def _panel(
-        self, arguments: Arguments, number: Index, vectors: int
-    ) -> Iterator[tuple[Index, int, int]]:
-        """(first vector, vectors, lanes of the last one that exist) in a branch for each shape."""
-        lanes = self.contraction.lanes
-        units = self.units or self.contraction.vectors * lanes
-        for _, count in arguments.code.piece(number, units, vectors * lanes):
-            yield number * vectors, ceil_div(count, lanes), (count - 1) % lanes + 1
+                        c.add_channels(sums, feed.source, start, weights, offset, lookahead=ahead)
+                        self._finish(arguments, sums, (image, top + row, first), units)
 
     def _pack_right(
-        self,
-        arguments: Arguments,
-        right: Formula,
-        weights: Array,
-        image: Index,
-        panel: tuple[Index, int, int],
+        self, arguments: Arguments, weights: Array, start: tuple[Index, Index], units: int
     ) -> None:
-        code, c, (first, vectors, last_lanes) = arguments.code, self.contraction, panel
-        shape = (self.batch, c.channels, self.units or 0)
+        """Make the panel of this many units from (image, vector) on."""
+        assert self.right
+        code, c, (image, first) = arguments.code, self.contraction, start
+        shape, vectors = (c.batch, c.channels, self.columns), ceil_div(units, c.lanes)
         for channel in code.loop(c.channels):
-            for unit, lanes in code.pieces((vectors - 1) * c.lanes + last_lanes, c.lanes):
+            for unit, lanes in code.pieces(units, c.lanes):
                 place = Place(shape, (image, channel, first * c.lanes + unit), lanes)
-                value = resized(arguments.value(right, place), c.lanes)
+                value = resized(arguments.value(self.right, place), c.lanes)
                 code.store(weights, channel * vectors * c.lanes + unit, value)
 
     def _finish(
-        self, arguments: Arguments, sums: Sums, start: tuple[Index, Index, Index], last_lanes: int
+        self, arguments: Arguments, sums: Sums, start: tuple[Index, Index, Index], units: int
     ) -> None:
         c, (image, row, first) = self.contraction, start
-        whole = sums.vectors - (last_lanes < c.lanes)
-        for vectors, lanes in ((range(whole), c.lanes), (range(whole, sums.vectors), last_lanes)):
+        whole, rest = divmod(units, c.lanes)
+        for vectors, lanes in ((range(whole), c.lanes), (range(whole, sums.vectors), rest)):
             for pixel, vector, total in sums.drain(self.epilogue.cost, vectors) if vectors else ():
                 if self.units is None:
-                    shape = (self.batch, c.vectors, self.rows, c.lanes)
+                    shape = (c.batch, c.vectors, self.rows, c.lanes)
                     place = Place(shape, (image, first + vector, row + pixel, 0), lanes)
                 else:
                     position = (image, row + pixel, (first + vector) * c.lanes)
-                    place = Place((self.batch, self.rows, self.units), position, lanes)
+                    place = Place((c.batch, self.rows, self.units), position, lanes)
                 arguments.finish(self.epilogue, place, resized(total, lanes))
+
+
+class MatmulMatcher(Matcher):
+    def proposals(self, node: Node) -> Iterator[Proposal]:
+        group = self.groups.by_exit.get(node)
+        if isinstance(group, Contracting) and group.is_plain_product:
+            yield partial(self._fuse, group, plain=False)
+            yield partial(self._fuse, group, plain=True)
+
+    def _fuse(self, group: Contracting, *, plain: bool) -> Fused:
+        draft, right = Draft(self.groups), None
+        data, epilogue = draft.input(group, plain=plain), draft.epilogue(group)
+        if group.weights is None:
+            right = draft.factor(group, 1, self.groups.prologue(group), depth_last=False)
+        c, units = draft.contraction(group, data), group.matrices.units if group.matrices else None
+        return draft.finish(Matmul(self.cpu, c, data, epilogue, units, right), group)

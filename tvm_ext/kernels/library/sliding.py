@@ -6,46 +6,49 @@ wide tensors between them never exist.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from tvm import tir
 
-from tvm_ext.kernels.emit.code import (
-    Index,
-    Value,
-    as_expr,
-    ceil_div,
-    convert,
-    greatest,
-    least,
-    literal,
-    splat,
-)
+from tvm_ext.ir.graph import Node
+from tvm_ext.ir.windows import Axis, Window
+from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.formula import Formula
+from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, greatest, least
+from tvm_ext.kernels.emit.sums import Sums
+from tvm_ext.kernels.emit.vectors import Value, convert, literal, splat
 from tvm_ext.kernels.emit.view import Place, Shape
-from tvm_ext.kernels.kernel import Arguments, Kernel, Schedule
-from tvm_ext.kernels.loops.contraction import Source
+from tvm_ext.kernels.isa.cpu import KIB
+from tvm_ext.kernels.kernel import Kernel, Schedule, result_workload
+from tvm_ext.kernels.loops import winograd
+from tvm_ext.kernels.loops.contraction import Contraction, Source
 from tvm_ext.kernels.loops.ring import Neighbour, Ring
-from tvm_ext.kernels.loops.tile import MOST_PIXELS, Sums, Tile, even_sizes, tiles
-from tvm_ext.kernels.loops.window import Axis, Window
+from tvm_ext.kernels.loops.tile import MOST_PIXELS, Tile, even_sizes, tiles
+from tvm_ext.kernels.loops.window import live_taps, row_tiles, unit_window, window_workload
+from tvm_ext.kernels.select.anchors import Contracting, Windowed
+from tvm_ext.kernels.select.formulas import Declined
+from tvm_ext.kernels.select.matcher import CHEAP_STEPS, Draft, Fused, Matcher, Proposal
 
 Reader = Callable[[Index, Index], Value]  # the input vector at (row, column)
 _TILES_TRIED = 4
+_EXACT_FLOAT = 2**24
+_WORTH_KEEPING_BYTES = 96 * KIB  # a smaller tensor stays in cache between kernels anyway
 
 
 @dataclass(frozen=True)
 class Sliding(Kernel):
-    """Sums are float32. For 8-bit data that is exact, which whoever makes the kernel checks."""
+    """Sums are float32. For 8-bit data that is exact, which the matcher checks."""
 
     operation: str  # "depthwise", "max_pool" or "avg_pool"
     batch: int
     chunks: int
     window: Window
+    counted: tuple[range, range] | None  # the rows and columns that an average counts
     data: Formula  # of the result of `before`, if there is one
     epilogue: Formula
-    counted: tuple[range, range] | None = None  # the rows and columns that an average counts
     before: Neighbour | None = None
     after: Neighbour | None = None
 
@@ -56,12 +59,18 @@ class Sliding(Kernel):
     @property
     def cycles(self) -> float:
         own = self.window.pixels * self.chunks * (self.window.taps / 2 + 2)
-        return self.batch * (
-            own + sum(n.contraction.cycles for n in (self.before, self.after) if n)
-        )
+        fused = sum(n.contraction.cycles for n in (self.before, self.after) if n)
+        return self.batch * (own + fused)
+
+    def workload(self) -> dict[str, Any]:
+        own = {"batch": self.batch, "channels": self.chunks * self.cpu.lanes}
+        stages = {"before": self.before, "after": self.after}
+        fused = {name: stage.workload() for name, stage in stages.items() if stage}
+        formulas = {"input": self.data.operators, **result_workload(self.epilogue)}
+        return {**own, **window_workload(self.window), **fused, **formulas}
 
     def _shape(self, *, result: bool) -> Shape:
-        sizes = [a.outputs if result else a.size for a in (self.window.rows, self.window.columns)]
+        sizes = [a.outputs if result else a.size for a in self.window]
         return (self.batch, self.chunks, *sizes, self.cpu.lanes)
 
     def _tiles(self, neighbour: Neighbour | None) -> list[Tile]:
@@ -84,21 +93,14 @@ class Sliding(Kernel):
         columns = self.window.columns
         room = min(self.cpu.registers - min(columns.taps, 7) - 2, MOST_PIXELS)
         widths = sorted(even_sizes(columns.outputs, room), key=partial(_row_cost, columns))
-        before = [
-            t
-            for t in self._tiles(self.before)
-            if self._scratch_bytes(t.vectors) <= self.cpu.stack_bytes
-        ]
-        found = [
-            (
-                first.cycles + last.cycles,
-                rank,
-                Schedule(first.pixels, first.vectors, 0, 0, width, last.pixels, last.vectors),
-            )
-            for first in before[: 2 * _TILES_TRIED]
-            for last in self._tiles(self.after)[:_TILES_TRIED]
-            for rank, width in enumerate(widths[:_TILES_TRIED])
-        ]
+        stack = self.cpu.stack_bytes
+        before = [t for t in self._tiles(self.before) if self._scratch_bytes(t.vectors) <= stack]
+        found = []
+        for first in before[: 2 * _TILES_TRIED]:
+            for last in self._tiles(self.after)[:_TILES_TRIED]:
+                both = Schedule(first.pixels, first.vectors).then(last.pixels, last.vectors)
+                for rank, width in enumerate(widths[:_TILES_TRIED]):
+                    found.append((first.cycles + last.cycles, rank, replace(both, width=width)))
         return [schedule for *_, schedule in sorted(found)]
 
     def pack(self, weights: Sequence[np.ndarray], schedule: Schedule) -> list[np.ndarray]:
@@ -122,13 +124,7 @@ class Sliding(Kernel):
         slabs, shape = ceil_div(self.chunks, slab), self._shape(result=True)
         with code.threads(self.is_parallel) as tasks:
             ring = self.before and Ring(
-                arguments,
-                schedule,
-                self.before,
-                self.data,
-                batch=self.batch,
-                reader=self.window.rows,
-                slab=slab,
+                arguments, schedule, self.before, self.data, reader=self.window.rows, slab=slab
             )
             line = self.after.contraction.staging(code, 1, columns.outputs) if self.after else None
             for image, number, y in tasks.over(self.batch, slabs, self.window.rows.outputs):
@@ -142,14 +138,12 @@ class Sliding(Kernel):
                         place = Place(shape, (image, chunk, y, x, 0), lanes)
                         if line and self.after:
                             product, at = self.after.contraction.product, (0, chunk, 0, x, 0)
-                            value = arguments.value(
-                                self.epilogue, place, total, dtype=product.total
-                            )
-                            code.store(line.array, line.locate(*at), product.encode(value))
+                            kept = arguments.value(self.epilogue, place, total, dtype=product.total)
+                            code.store(line.array, line.locate(*at), product.encode(kept))
                         else:
                             arguments.finish(self.epilogue, place, total)
-                if line and self.after:
-                    self._project(arguments, self.after, line, (image, y), schedule)
+                if line:
+                    self._project(arguments, schedule, line, image, y)
 
     def _read(self, arguments: Arguments, image: Index, chunk: Index, y: Index, x: Index) -> Value:
         place = Place(self._shape(result=False), (image, chunk, y, x, 0), self.cpu.lanes)
@@ -158,14 +152,9 @@ class Sliding(Kernel):
     def _row(
         self, arguments: Arguments, read: Reader, chunk: Index, y: Index, width: int
     ) -> Iterator[tuple[Index, Value]]:
-        code, lanes, rows, columns = (
-            arguments.code,
-            self.cpu.lanes,
-            self.window.rows,
-            self.window.columns,
-        )
+        code, lanes, (rows, columns) = arguments.code, self.cpu.lanes, self.window
         lowest = literal(float(np.finfo("float32").min), "float32", lanes)
-        for x, pixels, taps in columns.tiles(code, width):
+        for x, pixels, taps in row_tiles(code, columns, width):
             sums = Sums(code, "float32", lanes, pixels, 1)
             sums.start((lambda _: lowest) if self.operation == "max_pool" else None)
             # Each input is loaded once, and serves every tap that falls on it.
@@ -173,7 +162,7 @@ class Sliding(Kernel):
             for j, live in enumerate(taps):
                 for pixel in live:
                     served.setdefault(columns.source(pixel, j), []).append((pixel, j))
-            for i in rows.live_taps(code, y):
+            for i in live_taps(code, rows, y):
                 source_row = code.hold(rows.source(y, i))
                 weights = self._weights(arguments, chunk * rows.taps + i)
                 for offset in sorted(served):
@@ -187,41 +176,29 @@ class Sliding(Kernel):
                         code.store(sums.registers, pixel, total)
             for pixel, _, total in sums.drain(self.epilogue.cost):
                 if self.counted:
-                    count = _counted(rows, self.counted[0], y) * _counted(
-                        columns, self.counted[1], x + pixel
-                    )
-                    total = total * splat(
-                        1 / convert(as_expr(greatest(count, 1)), "float32"), lanes
-                    )
+                    count = _counted(rows, self.counted[0], y)
+                    count *= _counted(columns, self.counted[1], x + pixel)
+                    total *= splat(1 / convert(as_expr(greatest(count, 1)), "float32"), lanes)
                 yield x + pixel, total
 
     def _weights(self, arguments: Arguments, row: Index) -> list[Value]:
         if self.operation != "depthwise":
             return []
         array = arguments.packed[self.before.contraction.arrays if self.before else 0]
-        taps, lanes = self.window.columns.taps, self.cpu.lanes
-        return [
-            arguments.code.hold(array.load((row * taps + j) * lanes, lanes)) for j in range(taps)
-        ]
+        code, taps, lanes = arguments.code, self.window.columns.taps, self.cpu.lanes
+        return [code.hold(array.load((row * taps + j) * lanes, lanes)) for j in range(taps)]
 
     def _project(
-        self,
-        arguments: Arguments,
-        after: Neighbour,
-        line: Source,
-        row: tuple[Index, Index],
-        schedule: Schedule,
+        self, arguments: Arguments, schedule: Schedule, line: Source, image: Index, y: Index
     ) -> None:
-        code, c, (image, y) = arguments.code, after.contraction, row
-        packed, shape = arguments.packed[-c.arrays :], c.output_shape(self.batch)
+        assert self.after
+        code, c, formula = arguments.code, self.after.contraction, self.after.formula
+        packed = arguments.packed[-c.arrays :]
         for first, vectors in code.pieces(c.vectors, schedule.vectors_after):
-            tile = (schedule.pixels_after, vectors)
-            for vector, x, total in c.row(
-                code, line, c.window, packed, (0, first, 0), tile, after.formula.cost
-            ):
-                arguments.finish(
-                    after.formula, Place(shape, (image, vector, y, x, 0), c.lanes), total
-                )
+            start, tile = (0, first, 0), (schedule.pixels_after, vectors)
+            for vector, x, total in c.row(code, line, c.window, packed, start, tile, formula.cost):
+                place = Place(c.output_shape, (image, vector, y, x, 0), c.lanes)
+                arguments.finish(formula, place, total)
 
 
 def _counted(axis: Axis, counted: range, output: Index) -> Index:
@@ -234,6 +211,69 @@ def _counted(axis: Axis, counted: range, output: Index) -> Index:
 def _row_cost(columns: Axis, width: int) -> float:
     """Narrow tiles wait for their sums; a short last one is a second copy of the code."""
     count = ceil_div(columns.outputs, width)
-    return (count * 1.5 + max(columns.outputs, 6 * count)) * (
-        1.08 if columns.outputs % width else 1
-    )
+    cycles = count * 1.5 + max(columns.outputs, 6 * count)
+    return cycles * 1.08 if columns.outputs % width else cycles
+
+
+class SlidingMatcher(Matcher):
+    def proposals(self, node: Node) -> Iterator[Proposal]:
+        group = self.groups.by_exit.get(node)
+        after: Contracting | None = None
+        if isinstance(group, Contracting) and self._may_follow(group):
+            group, after = self.groups.producer(group), group
+        if not isinstance(group, Windowed):
+            return
+        before = self.groups.producer(group)
+        if isinstance(before, Contracting) and self._may_lead(before):
+            yield partial(self._fuse, before, group, after)
+        yield partial(self._fuse, None, group, after)
+        if after is None:
+            yield partial(self._fuse, None, group, None, plain=True)
+
+    def _may_lead(self, group: Contracting) -> bool:
+        """Row by row, a convolution rereads its weights or its input, so one must be small."""
+        c = group.contraction
+        if group.matrices or c.groups > 1 or winograd.applies(c):
+            return False
+        reread = min(c.weight_bytes, group.node.inputs[0].tensor.size_bytes)
+        return group.node.tensor.shape[3] >= 6 and reread <= self.cpu.l2_bytes // 4
+
+    def _may_follow(self, group: Contracting) -> bool:
+        c, data = group.contraction, group.node.inputs[0].tensor
+        if group.matrices or not group.is_plain_product or group.moves:
+            return False
+        large = data.size_bytes >= _WORTH_KEEPING_BYTES and data.shape[3] >= 16
+        return large and c.inner == c.lanes and c.weight_bytes <= self.cpu.l2_bytes // 8
+
+    def _fuse(
+        self, before: Contracting | None, group: Windowed, after: Contracting | None, *,
+        plain: bool = False,
+    ) -> Fused:  # fmt: skip
+        for earlier, later in ((before, group), (group, after)):
+            if earlier and later and earlier.node.tensor.shape != later.node.inputs[0].tensor.shape:
+                raise Declined
+        draft, first, last = Draft(self.groups), None, None
+        source = data = draft.input(before or group, plain=plain)
+        if source.cost > CHEAP_STEPS:
+            raise Declined
+        if before:
+            first = Neighbour(_by_rows(draft.contraction(before, source), before), source)
+            data = draft.between(before, group)
+        if data.dtype != "float32":
+            weights = np.abs(group.node.inputs[1].value.astype("int64"))
+            if max(map(abs, data.bounds())) * int(weights.sum(axis=(2, 3)).max()) >= _EXACT_FLOAT:
+                raise Declined
+        epilogue = draft.between(group, after) if after else draft.epilogue(group)
+        if after:
+            c = _by_rows(draft.contraction(after, epilogue), after)
+            last = Neighbour(c, draft.epilogue(after))
+        batch, chunks = group.node.tensor.shape[:2]
+        geometry = (group.operation, batch, chunks, group.window, group.counted)
+        kernel = Sliding(self.cpu, *geometry, data, epilogue, first, last)
+        return draft.finish(kernel, before, group, after)
+
+
+def _by_rows(c: Contraction, group: Contracting) -> Contraction:
+    """A pointwise convolution is one long row, which this cuts into the image's again."""
+    window = unit_window(*group.node.tensor.shape[2:4])
+    return replace(c, window=window) if c.window.is_pointwise else c

@@ -9,28 +9,19 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from tvm import tir
 
-from tvm_ext.kernels.emit.code import (
-    Array,
-    Code,
-    Index,
-    Value,
-    as_expr,
-    ceil_div,
-    literal,
-    quotient,
-    resized,
-)
+from tvm_ext.ir.windows import Window
+from tvm_ext.kernels.emit.code import LINE_BYTES, Array, Code
 from tvm_ext.kernels.emit.formula import Formula
-from tvm_ext.kernels.emit.view import Place, Shape, View
-from tvm_ext.kernels.isa.cpu import LINE_BYTES
-from tvm_ext.kernels.isa.product import FLOAT, Product
-from tvm_ext.kernels.kernel import Arguments
-from tvm_ext.kernels.loops.tile import Sums
-from tvm_ext.kernels.loops.window import Window
+from tvm_ext.kernels.emit.indices import Index, ceil_div, quotient
+from tvm_ext.kernels.emit.sums import Sums
+from tvm_ext.kernels.emit.vectors import Value
+from tvm_ext.kernels.emit.view import Shape, View
+from tvm_ext.kernels.isa.product import Product
+from tvm_ext.kernels.loops.window import live_taps, row_tiles, window_workload
 
 _COLUMN, _INNER = 3, 4
 _MOST_PREFETCHES = 16  # between two chunks; more would wait for each other
@@ -71,6 +62,8 @@ class Lookahead:
 
 @dataclass(frozen=True)
 class Contraction:
+    product: Product
+    batch: int
     window: Window
     lanes: int
     chunks: int  # of the input, over all groups
@@ -78,7 +71,6 @@ class Contraction:
     channels: int  # of one group's input that count; later ones have only zero weights
     vectors: int  # of the output, over all groups
     groups: int = 1
-    product: Product = FLOAT
 
     @property
     def padded_inner(self) -> int:
@@ -114,12 +106,25 @@ class Contraction:
     def panel_start(self, vector: Index) -> Index:
         return vector * (self.window.taps * self.depth * self.lanes)
 
-    def input_shape(self, batch: int) -> Shape:
-        return (batch, self.chunks, self.window.rows.size, self.window.columns.size, self.inner)
+    @property
+    def input_shape(self) -> Shape:
+        rows, columns = self.window
+        return (self.batch, self.chunks, rows.size, columns.size, self.inner)
 
-    def output_shape(self, batch: int) -> Shape:
-        rows, columns = self.window.rows, self.window.columns
-        return (batch, self.vectors, rows.outputs, columns.outputs, self.lanes)
+    @property
+    def output_shape(self) -> Shape:
+        rows, columns = self.window
+        return (self.batch, self.vectors, rows.outputs, columns.outputs, self.lanes)
+
+    def workload(self) -> dict[str, Any]:
+        return {
+            "channels": self.channels,
+            "input_block": self.inner,
+            "units": self.vectors * self.lanes,
+            "groups": self.groups,
+            "factors": self.product.weight,
+            **window_workload(self.window),
+        }
 
     def pack(self, weights: np.ndarray, vectors: int) -> list[np.ndarray]:
         product, outputs, taps = self.product, self.vectors * self.lanes, self.window.taps
@@ -137,74 +142,19 @@ class Contraction:
             return [packed]
         return [packed, (-product.shift * used.sum((1, 2), dtype="int64")).astype("int32")]
 
-    def reads_in_place(self, data: Formula, batch: int) -> bool:
+    def reads_in_place(self, data: Formula) -> bool:
         """Whether the loops can read the input where it is, rather than from a staged copy."""
-        if data.plain_load is None or self.product != FLOAT:
+        if data.plain_load is None or self.product.data != "float32":
             return False
-        view, shape = data.plain_load[1], self.input_shape(batch)
+        view, shape = data.plain_load[1], self.input_shape
         return None not in (view.stride(shape, _COLUMN), view.stride(shape, _INNER))
-
-    def in_place(self, arguments: Arguments, data: Formula, batch: int) -> Source:
-        operand, view = data.loads[0]
-        return Source(arguments.operands[operand], view, self.input_shape(batch))
 
     def staging(self, code: Code, rows: int, columns: int) -> Source:
         shape = (1, self.chunks, rows, columns, self.padded_inner)
         return Source.scratch(code, self.product.data, shape)
 
-    def stage_pixels(
-        self, arguments: Arguments, data: Formula, batch: int, start: Sequence[Index],
-        count: int, copy: Array, offset: Index,
-    ) -> None:  # fmt: skip
-        """Evaluate `count` pixels of the input from (image, chunk, row, column) on."""
-        code, shape = arguments.code, self.input_shape(batch)
-        for pixel in code.loop(count):
-            for channel, lanes in code.pieces(self.inner, self.lanes):
-                place = Place(shape, (*start[:3], start[3] + pixel, channel), lanes)
-                value = self.product.encode(arguments.value(data, place))
-                value = resized(value, ceil_div(lanes, self.product.depth) * self.product.depth)
-                code.store(copy, offset + pixel * self.padded_inner + channel, value)
-
-    def stage_rows(
-        self,
-        arguments: Arguments,
-        data: Formula,
-        batch: int,
-        image: Index,
-        first: Index,
-        copy: Source,
-    ) -> None:
-        """Fill `copy` with the padded input under the output rows from `first` on."""
-        code, rows, columns = arguments.code, self.window.rows, self.window.columns
-        _, _, height, width, inner = copy.shape
-        left = min(columns.before, width)
-        count = min(columns.size, width - left)
-
-        def pad(offset: Index, pixels: int) -> None:
-            for start, lanes in code.pieces(pixels * inner, self.lanes):
-                zero = literal(self.product.shift, self.product.data, lanes)
-                code.store(copy.array, offset + start, zero)
-
-        for chunk in code.loop(self.chunks):
-            for row in code.loop(height):
-                y = as_expr(code.hold(rows.source(first) + row))
-                offset = code.hold(copy.locate(0, chunk, row, 0, 0))
-                exists = tir.all(y >= 0, y < rows.size)
-                with code.when(exists):
-                    pad(offset, left)
-                    start, inside = (image, chunk, y, 0), offset + left * inner
-                    self.stage_pixels(arguments, data, batch, start, count, copy.array, inside)
-                    pad(inside + count * inner, width - left - count)
-                with code.when(tir.Not(exists)):
-                    pad(offset, width)
-
     def lookahead(
-        self,
-        code: Code,
-        weights: Array,
-        end: Index,
-        vectors: int,
-        tiles: int,
+        self, code: Code, weights: Array, end: Index, vectors: int, tiles: int
     ) -> Lookahead | None:
         """Spread the panel that starts at element `end` over this many tiles."""
         lines = self.weight_bytes * vectors // self.vectors // LINE_BYTES
@@ -239,8 +189,8 @@ class Contraction:
             for step in code.loop(count // depth):
                 x = code.hold(inputs + step * (depth * inner_stride))
                 w = code.hold(panel + step * (sums.vectors * vector))
-                sums.add(
-                    self.product,
+                self.product.multiply_add(
+                    sums,
                     lambda p: source.array.load(x + p * pixel_stride, depth),
                     lambda v: weights.load(w + v * vector, vector),
                     pixels,
@@ -259,9 +209,9 @@ class Contraction:
         group = quotient(first, self.vectors // self.groups) if self.groups > 1 else 0
         chunk = group * (self.chunks // self.groups)
         tap_size = self.depth * vectors * self.lanes
-        for x, pixels, taps in window.columns.tiles(code, width):
+        for x, pixels, taps in row_tiles(code, window.columns, width):
             sums = self.start(code, packed, first, pixels, vectors)
-            for i in window.rows.live_taps(code, y):
+            for i in live_taps(code, window.rows, y):
                 for live, run in itertools.groupby(range(len(taps)), taps.__getitem__):
                     alike = list(run)
                     for j in code.loop(alike[-1] + 1, alike[0]) if live else ():

@@ -1,17 +1,21 @@
 """A convolution that is computed row by row, just before a sliding window needs its rows."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tvm import tir
 
-from tvm_ext.kernels.emit.code import Index, Value, as_expr, ceil_div, greatest, least
+from tvm_ext.ir.windows import Axis
+from tvm_ext.kernels.arguments import Arguments
+from tvm_ext.kernels.emit.code import LINE_BYTES
 from tvm_ext.kernels.emit.formula import Formula
+from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, greatest, least
+from tvm_ext.kernels.emit.vectors import Value
 from tvm_ext.kernels.emit.view import Place
-from tvm_ext.kernels.isa.cpu import LINE_BYTES
-from tvm_ext.kernels.kernel import Arguments, Schedule
+from tvm_ext.kernels.kernel import Schedule
 from tvm_ext.kernels.loops.contraction import Contraction, Source
-from tvm_ext.kernels.loops.window import Axis, Window
+from tvm_ext.kernels.loops.feed import Feed
 
 
 @dataclass(frozen=True)
@@ -21,31 +25,28 @@ class Neighbour:
     contraction: Contraction
     formula: Formula
 
+    def workload(self) -> dict[str, Any]:
+        return {**self.contraction.workload(), "fused": self.formula.operators}
+
 
 class Ring:
     """The last rows that the convolution has made, for one slab of its output vectors."""
 
     def __init__(
         self, arguments: Arguments, schedule: Schedule, before: Neighbour, epilogue: Formula,
-        *, batch: int, reader: Axis, slab: int,
+        *, reader: Axis, slab: int,
     ) -> None:  # fmt: skip
         code, c = arguments.code, before.contraction
         self.arguments, self.schedule, self.contraction = arguments, schedule, c
-        self.data, self.epilogue = before.formula, epilogue
-        self.batch, self.reader, self.slab = batch, reader, slab
-        columns = c.window.columns
-        self.rows = Source.scratch(code, "float32", (slab, reader.span(), columns.outputs, c.lanes))
+        self.epilogue, self.reader, self.slab = epilogue, reader, slab
+        columns = c.window.columns.outputs
+        self.rows = Source.scratch(code, "float32", (slab, reader.span(), columns, c.lanes))
         self.held, self.next_row = code.variable(-1), code.variable(0)
-        self.staged = not c.reads_in_place(self.data, batch)
-        if self.staged:
-            self.window = Window(c.window.rows.staged(1), columns.staged(columns.outputs))
-            self.source = c.staging(code, self.window.rows.size, self.window.columns.size)
-        else:
-            self.window, self.source = c.window, c.in_place(arguments, self.data, batch)
+        self.feed = Feed(arguments, c, before.formula, 1, columns)
 
     @staticmethod
     def size_bytes(c: Contraction, reader: Axis, slab: int) -> int:
-        rows, columns = c.window.rows, c.window.columns
+        rows, columns = c.window
         staged = rows.span() * columns.span(columns.outputs) * c.pixel_bytes
         return staged + 4 * slab * reader.span() * columns.outputs * c.lanes
 
@@ -66,8 +67,8 @@ class Ring:
         stop = code.hold(least(top + self.reader.span(), self.reader.size))
         code.store(self.next_row, 0, greatest(stop, 0))
         for row in code.loop(stop, start):
-            if self.staged:
-                c.stage_rows(self.arguments, self.data, self.batch, image, row, self.source)
+            if self.feed.is_staged:
+                self.feed.stage_rows(image, row)
             if self.slab == c.vectors:
                 for first, count in code.pieces(c.vectors, vectors):
                     self._compute(image, row, first, count, base=0)
@@ -76,17 +77,14 @@ class Ring:
                     self._prefetch(first + count, count, row)
                     self._compute(image, row, first, count, base=first)
 
-    def _compute(
-        self, image: Index, row: Index, first: Index, vectors: int, *, base: Index
-    ) -> None:
-        arguments, code, c = self.arguments, self.arguments.code, self.contraction
-        start = (0, first, 0) if self.staged else (image, first, row)
-        tile, cost = (self.schedule.pixels, vectors), self.epilogue.cost
-        for vector, x, total in c.row(
-            code, self.source, self.window, arguments.packed, start, tile, cost
-        ):
-            place = Place(c.output_shape(self.batch), (image, vector, row, x, 0), c.lanes)
-            value = arguments.value(self.epilogue, place, total, dtype="float32")
+    def _compute(self, image: Index, row: Index, first: Index, vectors: int, base: Index) -> None:
+        code, c, feed = self.arguments.code, self.contraction, self.feed
+        start = (0, first, 0) if feed.is_staged else (image, first, row)
+        tile, packed = (self.schedule.pixels, vectors), self.arguments.packed
+        sums = c.row(code, feed.source, feed.window, packed, start, tile, self.epilogue.cost)
+        for vector, x, total in sums:
+            place = Place(c.output_shape, (image, vector, row, x, 0), c.lanes)
+            value = self.arguments.value(self.epilogue, place, total, dtype="float32")
             code.store(self.rows.array, self._locate(vector - base, row, x), value)
 
     def _prefetch(self, following: Index, vectors: int, row: Index) -> None:

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import tir
 
-from tvm_ext.kernels.emit.code import Code, Value, lanes_of, literal
+from tvm_ext.kernels.emit.code import Code
+from tvm_ext.kernels.emit.vectors import Value, lanes_of, literal
 
 # By m, besides the point at infinity. A larger m would cost a digit of accuracy.
 POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 0.75, -0.75, 1.5, -1.5)}

@@ -1,6 +1,6 @@
 """What moving data between caches costs a kernel that sweeps panels of weights over bands."""
 
-from tvm_ext.kernels.emit.code import ceil_div
+from tvm_ext.kernels.emit.indices import ceil_div
 from tvm_ext.kernels.isa.cpu import KIB, Cpu
 
 L1_BYTES = 24 * KIB  # of the cache, what a panel of weights can keep

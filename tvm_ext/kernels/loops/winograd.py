@@ -6,41 +6,31 @@ per point of the transformed tile follows, and then the transform back, with the
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from tvm import tir
 
-from tvm_ext.kernels.emit.code import (
-    Array,
-    Code,
-    Index,
-    Tasks,
-    Value,
-    as_expr,
-    ceil_div,
-    digits_of,
-    greatest,
-    least,
-    literal,
-    vector_type,
-)
+from tvm_ext.ir.windows import Axis, Window
+from tvm_ext.kernels.arguments import Arguments
+from tvm_ext.kernels.emit.code import LINE_BYTES, Code, Tasks
 from tvm_ext.kernels.emit.formula import Formula
+from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, digits_of, greatest, least
+from tvm_ext.kernels.emit.sums import UNROLLED_EPILOGUE_COST
+from tvm_ext.kernels.emit.vectors import Value, literal, vector_type
 from tvm_ext.kernels.emit.view import Place, View
-from tvm_ext.kernels.isa.cpu import LINE_BYTES, Cpu
-from tvm_ext.kernels.isa.product import FLOAT
-from tvm_ext.kernels.kernel import Arguments, Schedule, imbalance
+from tvm_ext.kernels.isa.cpu import Cpu
+from tvm_ext.kernels.kernel import Schedule, imbalance
 from tvm_ext.kernels.loops.contraction import Contraction, Source
-from tvm_ext.kernels.loops.tile import UNROLLED_EPILOGUE_COST, tiles
+from tvm_ext.kernels.loops.tile import tiles
 from tvm_ext.kernels.loops.toom_cook import POINTS, collapse, expand, matrices
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
-from tvm_ext.kernels.loops.window import Axis, Window
 
 
 def applies(c: Contraction) -> bool:
-    axes = (c.window.rows, c.window.columns)
-    plain = all((a.taps, a.stride, a.dilation) == (3, 1, 1) and a.outputs >= 4 for a in axes)
-    return plain and c.product == FLOAT and c.groups == 1 and c.inner == c.lanes <= c.channels
+    plain = all((a.taps, a.stride, a.dilation) == (3, 1, 1) and a.outputs >= 4 for a in c.window)
+    is_float = c.product.data == "float32"
+    return plain and is_float and c.groups == 1 and c.inner == c.lanes <= c.channels
 
 
 def _grid(c: Contraction, m: int) -> tuple[int, int]:
@@ -49,7 +39,7 @@ def _grid(c: Contraction, m: int) -> tuple[int, int]:
 
 def _products(c: Contraction, m: int) -> Contraction:
     """The products at all points, as a contraction with a tap for each."""
-    return replace(c, window=Window(Axis(1, 1, taps=(m + 2) ** 2), Axis(1, 1)))
+    return replace(c, window=Window((Axis(1, 1, taps=(m + 2) ** 2), Axis(1, 1))))
 
 
 def options(cpu: Cpu, c: Contraction) -> list[tuple[float, Schedule]]:
@@ -58,7 +48,7 @@ def options(cpu: Cpu, c: Contraction) -> list[tuple[float, Schedule]]:
     for m in POINTS if applies(c) else ():
         points, count = (m + 2) ** 2, math.prod(_grid(c, m))
         weight_bytes = c.weight_bytes * points // 9
-        for tile in tiles(cpu, FLOAT, count, c.vectors, c.channels, overlap=True):
+        for tile in tiles(cpu, c.product, count, c.vectors, c.channels, overlap=True):
             sweeps, panels = ceil_div(count, tile.pixels), ceil_div(c.vectors, tile.vectors)
             for band in band_sizes(sweeps):
                 size, bands = min(band * tile.pixels, count), ceil_div(sweeps, band)
@@ -81,103 +71,76 @@ def pack(c: Contraction, weights: np.ndarray, schedule: Schedule) -> list[np.nda
     for first in range(0, c.vectors, schedule.vectors):
         panel = weights[first * c.lanes :][: schedule.vectors * c.lanes, : c.depth]
         by_tap = panel.reshape(*panel.shape[:2], 9).T.reshape(9, -1)
-        np.matmul(
-            both,
-            by_tap,
-            out=packed[products.panel_start(first) :][: len(both) * by_tap.shape[1]].reshape(
-                len(both), -1
-            ),
-        )
+        room = packed[products.panel_start(first) :][: len(both) * by_tap.shape[1]]
+        np.matmul(both, by_tap, out=room.reshape(len(both), -1))
     return [packed]
 
 
-@dataclass(frozen=True)
 class _Planes:
     """Scratch as (point, vector, tile, lane)."""
 
-    array: Array
-    stride: int  # between points: an odd number of cache lines, so that they fall in different sets
-
-    @staticmethod
-    def allocate(code: Code, points: int, elements: int) -> "_Planes":
+    def __init__(self, code: Code, points: int, elements: int) -> None:
+        # Points are an odd number of cache lines apart, so that they fall in different sets.
         line = LINE_BYTES // 4
-        stride = (ceil_div(elements, line) | 1) * line
-        return _Planes(code.scratch("float32", points * stride), stride)
+        self.stride = (ceil_div(elements, line) | 1) * line
+        self.array = code.scratch("float32", points * self.stride)
 
 
-@dataclass(frozen=True)
 class Loops:
-    arguments: Arguments
-    schedule: Schedule
-    contraction: Contraction
-    batch: int
-    data: Formula
-    epilogue: Formula
+    def __init__(
+        self, arguments: Arguments, schedule: Schedule, c: Contraction, data: Formula,
+        epilogue: Formula,
+    ) -> None:  # fmt: skip
+        self.arguments, self.code, self.schedule = arguments, arguments.code, schedule
+        self.contraction, self.data, self.epilogue = c, data, epilogue
+        self.m, self.band = schedule.winograd, schedule.band
+        self.chunks, points = ceil_div(c.channels, c.lanes), (self.m + 2) ** 2
+        self.inputs = _Planes(self.code, points, self.chunks * self.band * c.lanes)
+        self.sums = _Planes(self.code, points, schedule.vectors * self.band * c.lanes)
 
     def emit(self, tasks: Tasks) -> None:
-        code, c, schedule = self.arguments.code, self.contraction, self.schedule
-        m, band = schedule.winograd, schedule.band
-        count, chunks, points = math.prod(_grid(c, m)), ceil_div(c.channels, c.lanes), (m + 2) ** 2
-        bands, panels = ceil_div(count, band), ceil_div(c.vectors, schedule.vectors)
-        inputs = _Planes.allocate(code, points, chunks * band * c.lanes)
-        sums = _Planes.allocate(code, points, schedule.vectors * band * c.lanes)
-        held = code.variable(-1)
-        for image, number, panel in tasks.over(self.batch, bands, panels):
+        code, c, band, width = self.code, self.contraction, self.band, self.schedule.vectors
+        count = math.prod(_grid(c, self.m))
+        bands, held = ceil_div(count, band), code.variable(-1)
+        for image, number, panel in tasks.over(c.batch, bands, ceil_div(c.vectors, width)):
             top = code.hold(least(number * band, count - band))
             with code.when_new(held, image * bands + number):
-                for chunk, corner, offset in self._tiles(chunks, top):
-                    self._transform_input((image, chunk, *corner), inputs, offset)
-            for first, vectors in code.piece(panel, c.vectors, schedule.vectors):
-                self._multiply(inputs, sums, first, vectors)
-            first = panel * schedule.vectors
-            for vector, corner, offset in self._tiles(
-                least(schedule.vectors, c.vectors - first), top
-            ):
-                self._transform_output((image, first + vector, *corner), sums, offset)
+                for chunk, corner, offset in self._tiles(self.chunks, top):
+                    self._transform_input((image, chunk, *corner), offset)
+            for first, vectors in code.piece(panel, c.vectors, width):
+                self._multiply(first, vectors)
+            first = panel * width
+            for vector, corner, offset in self._tiles(least(width, c.vectors - first), top):
+                self._transform_output((image, first + vector, *corner), offset)
 
     def _tiles(self, vectors: Index, top: Index) -> Iterator[tuple[Index, list[Index], Index]]:
         """(vector, first output row and column, offset in a plane) for a band."""
-        code, c, m, band = (
-            self.arguments.code,
-            self.contraction,
-            self.schedule.winograd,
-            self.schedule.band,
-        )
+        code, c = self.code, self.contraction
         for vector in code.loop(vectors):
-            for tile in code.loop(band):
-                corner = [code.hold(i * m) for i in digits_of(top + tile, _grid(c, m))]
-                yield vector, corner, code.hold((vector * band + tile) * c.lanes)
+            for tile in code.loop(self.band):
+                corner = [code.hold(i * self.m) for i in digits_of(top + tile, _grid(c, self.m))]
+                yield vector, corner, code.hold((vector * self.band + tile) * c.lanes)
 
-    def _multiply(self, inputs: _Planes, results: _Planes, first: Index, vectors: int) -> None:
-        code, packed, band, pixels = (
-            self.arguments.code,
-            self.arguments.packed,
-            self.schedule.band,
-            self.schedule.pixels,
-        )
-        c = _products(self.contraction, self.schedule.winograd)
-        shape = (c.window.taps, ceil_div(c.channels, c.lanes), 1, band, c.lanes)
-        view = View.of([(shape[0], inputs.stride), (math.prod(shape[1:]), 1)])
-        sweeps, point_size, start = (
-            ceil_div(band, pixels),
-            c.depth * vectors * c.lanes,
-            c.panel_start(first),
-        )
+    def _multiply(self, first: Index, vectors: int) -> None:
+        code, band, pixels = self.code, self.band, self.schedule.pixels
+        c, packed = _products(self.contraction, self.m), self.arguments.packed
+        shape = (c.window.taps, self.chunks, 1, band, c.lanes)
+        view = View.of([(shape[0], self.inputs.stride), (math.prod(shape[1:]), 1)])
+        source, sweeps = Source(self.inputs.array, view, shape), ceil_div(band, pixels)
+        start, point_size = c.panel_start(first), c.depth * vectors * c.lanes
         ahead = c.lookahead(code, packed[0], start + point_size, vectors, sweeps)
         for point in code.loop(c.window.taps):
             for sweep in code.loop(sweeps):
                 tile = code.hold(least(sweep * pixels, band - pixels))
                 sums = c.start(code, packed, first, pixels, vectors)
-                source, weights = Source(inputs.array, view, shape), start + point * point_size
-                c.add_channels(
-                    sums, source, (point, 0, 0, tile), packed[0], weights, lookahead=ahead
-                )
+                at, weights = (point, 0, 0, tile), start + point * point_size
+                c.add_channels(sums, source, at, packed[0], weights, lookahead=ahead)
                 for pixel, vector, total in sums.drain(0):
                     offset = (vector * band + tile + pixel) * c.lanes
-                    code.store(results.array, point * results.stride + offset, total)
+                    code.store(self.sums.array, point * self.sums.stride + offset, total)
 
-    def _transform_input(self, start: Sequence[Index], planes: _Planes, offset: Index) -> None:
-        code, c, m = self.arguments.code, self.contraction, self.schedule.winograd
+    def _transform_input(self, start: Sequence[Index], offset: Index) -> None:
+        code, c, m, planes = self.code, self.contraction, self.m, self.inputs
         (image, chunk, top, left), rows, side = start, c.window.rows, m + 2
         patch = code.registers(vector_type("float32", c.lanes), side * side)
         for i in code.loop(side, unroll=True):
@@ -195,25 +158,17 @@ class Loops:
 
     def _read(self, row: tuple[Index, Index, Index], left: Index, j: int) -> Value:
         """Input `j` of a tile's row, which is zero beyond the image."""
-        c, m, columns = self.contraction, self.schedule.winograd, self.contraction.window.columns
-        x = inside = as_expr(columns.source(left + j))
-        may_miss = (
-            j < columns.before or columns.source((_grid(c, m)[1] - 1) * m + j) >= columns.size
-        )
-        if may_miss:
-            inside = greatest(least(x, columns.size - 1), 0)
-        value = self.arguments.value(
-            self.data, Place(c.input_shape(self.batch), (*row, inside, 0), c.lanes)
-        )
-        return (
-            tir.Select(tir.EQ(x, inside), value, literal(0, "float32", c.lanes))
-            if may_miss
-            else value
-        )
+        c, columns = self.contraction, self.contraction.window.columns
+        x, last = as_expr(columns.source(left + j)), (_grid(c, self.m)[1] - 1) * self.m
+        may_miss = j < columns.before or columns.source(last + j) >= columns.size
+        inside = greatest(least(x, columns.size - 1), 0) if may_miss else x
+        value = self.arguments.value(self.data, Place(c.input_shape, (*row, inside, 0), c.lanes))
+        zero = literal(0, "float32", c.lanes)
+        return tir.Select(tir.EQ(x, inside), value, zero) if may_miss else value
 
-    def _transform_output(self, start: Sequence[Index], planes: _Planes, offset: Index) -> None:
-        code, c, m = self.arguments.code, self.contraction, self.schedule.winograd
-        (image, vector, top, left), shape, side = start, c.output_shape(self.batch), m + 2
+    def _transform_output(self, start: Sequence[Index], offset: Index) -> None:
+        code, c, m, planes = self.code, self.contraction, self.m, self.sums
+        (image, vector, top, left), shape, side = start, c.output_shape, m + 2
         patch = code.registers(vector_type("float32", c.lanes), m * side)
         for j in code.loop(side, unroll=True):
             places = [offset + (i * side + j) * planes.stride for i in range(side)]

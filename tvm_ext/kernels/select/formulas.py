@@ -69,9 +69,8 @@ class _Writer:
         if op == "multiply":  # x * sigmoid(y) needs one division and no multiplication
             for x, gate in (arguments, arguments[::-1]):
                 if self.steps[gate].op == "sigmoid":
-                    return self(
-                        "divide", x, self("sigmoid_denominator", *self.steps[gate].arguments)
-                    )
+                    denominator = self("sigmoid_denominator", *self.steps[gate].arguments)
+                    return self("divide", x, denominator)
         step = Step(op, dtype or self.steps[arguments[-1]].dtype, arguments, detail)
         if step not in self.numbers:
             self.numbers[step] = len(self.steps)

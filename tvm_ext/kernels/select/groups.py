@@ -1,60 +1,38 @@
-"""Which light operators join which heavy one."""
+"""Which elementwise operators and moves join which anchor."""
 
 import heapq
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import replace
 
 from tvm_ext.ir.graph import Graph, Kind, Node
-from tvm_ext.kernels.kernel import Kernel
-from tvm_ext.kernels.select.anchors import Anchor, Weights, read_anchor
-from tvm_ext.kernels.select.formulas import MOST_MEMBERS, Operands
+from tvm_ext.kernels.isa.cpu import Cpu
+from tvm_ext.kernels.select.anchors import Group, read_anchor
+from tvm_ext.kernels.select.formulas import MOST_MEMBERS
 from tvm_ext.kernels.select.moves import RESHAPES, read_moves
-from tvm_ext.kernels.select.operators import is_elementwise, read_reduction
-
-
-@dataclass(frozen=True)
-class Fused:
-    """One kernel, and what it takes from the graph."""
-
-    kernel: Kernel
-    operands: Operands
-    weights: tuple[tuple[Node, Weights], ...] = ()  # each with the constant that it comes from
-
-
-Proposal = Callable[[], Fused]  # may raise Declined
-
-
-@dataclass(eq=False)
-class Group:
-    anchor: Anchor
-    epilogue: list[Node] = field(default_factory=list)
-
-    @property
-    def node(self) -> Node:
-        return self.anchor.node
-
-    @property
-    def exit(self) -> Node:
-        """The only member with users outside."""
-        return self.epilogue[-1] if self.epilogue else self.node
+from tvm_ext.kernels.select.operators import is_elementwise
 
 
 class Groups:
-    def __init__(self, graph: Graph, lanes: int) -> None:
-        self.nodes = graph.nodes
+    def __init__(self, graph: Graph, cpu: Cpu) -> None:
+        self.nodes, self.cpu = graph.nodes, cpu
         self.order = {node: number for number, node in enumerate(graph.nodes)}
-        anchors = [anchor for node in graph.calls() if (anchor := read_anchor(node, lanes))]
+        anchors = [anchor for node in graph.calls() if (anchor := read_anchor(node, cpu))]
         # An integer convolution must see its 8-bit input, so no epilogue may widen it.
         self.claimed = {member for anchor in anchors for member in widening(anchor.node)}
         self.by_exit: dict[Node, Group] = {}
-        self.shuffles: dict[Node, Fused] = {}
+        self.stored: set[Node] = set()  # moves with a kernel of their own, which none looks through
         # Latest first: a residual add joins the later branch, whose result is then never stored.
         for anchor in reversed(anchors):
-            group = Group(anchor, self._epilogue(anchor.node))
+            group = replace(anchor, epilogue=self._epilogue(anchor.node))
             self.claimed.update(group.epilogue)
             self.by_exit[group.exit] = group
 
-    def _epilogue(self, anchor: Node) -> list[Node]:
+    def dissolve(self, group: Group) -> None:
+        """Free the epilogue, and give the anchor another chance without it."""
+        self.claimed.difference_update(group.epilogue)
+        self.by_exit[group.node] = replace(group, epilogue=())
+
+    def _epilogue(self, anchor: Node) -> tuple[Node, ...]:
         """The longest run of elementwise users of which only the last is used elsewhere."""
         members: list[Node] = []
         best = 0
@@ -64,8 +42,8 @@ class Groups:
             node = self.nodes[heapq.heappop(waiting)]
             if node in seen:
                 continue
-            light = is_elementwise(node) or (node.op in RESHAPES and node.inputs[0] in seen)
-            if not light or node in self.claimed or node.tensor.elements != anchor.tensor.elements:
+            joins = is_elementwise(node) or (node.op in RESHAPES and node.inputs[0] in seen)
+            if not joins or node in self.claimed or node.tensor.elements != anchor.tensor.elements:
                 break
             seen.add(node)
             members.append(node)
@@ -76,10 +54,10 @@ class Groups:
             open_uses += len(node.users)
             for user in node.users:
                 heapq.heappush(waiting, self.order[user])
-        return members[:best]
+        return tuple(members[:best])
 
     def feeders(self, root: Node, joins: Callable[[Node], bool] = is_elementwise) -> list[Node]:
-        """The free light nodes that only `root` needs, directly or through each other."""
+        """The unclaimed nodes that only `root` needs, directly or through each other."""
         members: list[Node] = []
         inside = {root}
         waiting = sorted(-self.order[source] for source in root.inputs)
@@ -116,7 +94,3 @@ def widening(anchor: Node) -> list[Node]:
     widens = node.op == "cast" and node.inputs[0].tensor.dtype in ("int8", "uint8")
     same_size = widens and node.tensor.elements == anchor.inputs[0].tensor.elements
     return [*chain, node] if same_size and is_elementwise(node) else []
-
-
-def is_light(node: Node) -> bool:
-    return is_elementwise(node) or read_reduction(node) is not None

@@ -1,0 +1,77 @@
+"""A kernel's memory while its code is written, and the evaluation of formulas on it."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tvm_ext.kernels.emit import integers
+from tvm_ext.kernels.emit.code import Array, Code
+from tvm_ext.kernels.emit.formula import SIMPLE, TRANSCENDENTAL, Formula
+from tvm_ext.kernels.emit.steps import ANCHOR, LITERAL, LOAD, REDUCE, Step
+from tvm_ext.kernels.emit.vectors import Value, convert, literal, splat
+from tvm_ext.kernels.emit.view import Place
+from tvm_ext.kernels.isa.cpu import Cpu
+
+
+@dataclass(frozen=True)
+class Arguments:
+    cpu: Cpu
+    code: Code
+    operands: Sequence[Array]
+    packed: Sequence[Array]
+    result: Array
+
+    def finish(self, formula: Formula, place: Place, anchor: Value | None = None) -> None:
+        self.code.store(self.result, place.flat, self.value(formula, place, anchor))
+
+    def value(
+        self, formula: Formula, place: Place, anchor: Value | None = None, *,
+        reduced: Mapping[int, Value] | None = None, result: int = -1, dtype: str | None = None,
+    ) -> Value:  # fmt: skip
+        """The value of step `result` at a place, as `dtype` if that is given.
+
+        `reduced` has the values of the reduce steps.
+        """
+        steps, result = formula.steps, result % len(formula.steps)
+        uses = Counter([result])
+        for number in range(result, -1, -1):
+            if uses[number] and steps[number].op != REDUCE:
+                uses.update(steps[number].arguments)
+        _, promoted = integers.analyse(steps)
+        values: dict[int, Value] = {}
+        for number, step in enumerate(steps):
+            if not uses[number]:
+                continue
+            if step.op == LOAD:
+                value = step.detail[1].load(self.operands[step.detail[0]], place)
+            elif step.op == LITERAL:
+                value = literal(step.number, step.dtype, place.lanes)
+            elif step.op == ANCHOR:
+                value = convert(anchor, step.dtype)
+            elif step.op == REDUCE:
+                value = splat((reduced or {})[number], place.lanes)
+            else:
+                value = self._apply(steps, step, values, number in promoted)
+            shared = uses[number] > 1 and step.op != LITERAL and step.dtype != "bool"
+            values[number] = self.code.hold(value) if shared else value
+        return convert(values[result], dtype or steps[result].dtype)
+
+    def _apply(
+        self, steps: Sequence[Step], step: Step, values: Mapping[int, Value], promoted: bool
+    ) -> Value:
+        if step.op == "cast":
+            (source,) = step.arguments
+            fast = self.cpu.narrowed(steps, values, source) if step.dtype == "int32" else None
+            dtype = "int32" if promoted else step.dtype
+            return convert(values[source], dtype) if fast is None else fast
+        arguments = [
+            convert(values[a], "int32" if promoted else steps[a].dtype)
+            if "int" in steps[a].dtype
+            else values[a]
+            for a in step.arguments
+        ]
+        if step.op in TRANSCENDENTAL:
+            return TRANSCENDENTAL[step.op](self.code, *arguments)
+        if step.op == "abs":  # on integers TVM repeats the argument
+            arguments = [self.code.hold(arguments[0])]
+        return SIMPLE[step.op](*arguments)

@@ -1,0 +1,56 @@
+"""TIR values of any number of lanes."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from tvm import tir
+
+Value: TypeAlias = tir.PrimExpr
+
+
+def vector_type(dtype: str, lanes: int) -> str:
+    return dtype if lanes == 1 else f"{'uint1' if dtype == 'bool' else dtype}x{lanes}"
+
+
+def element_type(value: Value) -> str:
+    return str(value.dtype).partition("x")[0]
+
+
+def lanes_of(value: Value) -> int:
+    return int(str(value.dtype).partition("x")[2] or 1)
+
+
+def splat(value: Value, lanes: int) -> Value:
+    return value if lanes_of(value) == lanes else tir.Broadcast(value, lanes)
+
+
+def literal(number: float, dtype: str, lanes: int) -> Value:
+    return splat(tir.const(number, dtype), lanes)
+
+
+def convert(value: Value, dtype: str) -> Value:
+    if element_type(value) == dtype:
+        return value
+    return tir.Cast(vector_type(dtype, lanes_of(value)), value)
+
+
+def reinterpret(value: Value, dtype: str) -> Value:
+    return tir.Call(dtype, "tir.reinterpret", [value])
+
+
+def pick(vectors: Sequence[Value], lanes: Sequence[int]) -> Value:
+    """These lanes of the vectors laid end to end."""
+    return tir.Shuffle(list(vectors), [tir.IntImm("int32", int(lane)) for lane in lanes])
+
+
+def resized(value: Value, lanes: int, fill: float = 0) -> Value:
+    """The first lanes of a vector, or the vector with more lanes that hold `fill`."""
+    have = lanes_of(value)
+    if have >= lanes:
+        return value if have == lanes else pick([value], range(lanes))
+    filler = literal(fill, element_type(value), lanes)
+    return pick([value, filler], [min(lane, have) for lane in range(lanes)])
+
+
+def intrinsic(name: str, dtype: str, *arguments: Value) -> Value:
+    return tir.call_llvm_pure_intrin(dtype, name, tir.const(len(arguments), "uint32"), *arguments)

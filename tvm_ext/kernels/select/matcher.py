@@ -1,0 +1,86 @@
+"""What a kernel's file needs to find its operators in a graph."""
+
+import abc
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from tvm_ext.ir.graph import Node
+from tvm_ext.kernels.emit.formula import Formula
+from tvm_ext.kernels.kernel import Kernel
+from tvm_ext.kernels.loops.contraction import Contraction
+from tvm_ext.kernels.select.anchors import Contracting, Group, Weights, factor_moves
+from tvm_ext.kernels.select.formulas import Declined, Operands
+from tvm_ext.kernels.select.groups import Groups, widening
+
+CHEAP_STEPS = 3  # of an input formula that is evaluated for each tap
+
+
+@dataclass(frozen=True)
+class Fused:
+    """One kernel, and what it takes from the graph."""
+
+    kernel: Kernel
+    operands: Operands
+    weights: tuple[tuple[Node, Weights], ...] = ()  # each with the constant that it comes from
+
+
+Proposal = Callable[[], Fused]  # may raise Declined
+
+
+class Matcher(abc.ABC):
+    """Finds one kind of kernel in one graph."""
+
+    def __init__(self, groups: Groups) -> None:
+        self.groups, self.cpu = groups, groups.cpu
+
+    @abc.abstractmethod
+    def proposals(self, node: Node) -> Iterator[Proposal]:
+        """The ways to compute a node, the most fused first; none for another kind of operator."""
+
+
+class Draft:
+    """The formulas of one kernel that is built around anchors."""
+
+    def __init__(self, groups: Groups) -> None:
+        self.groups, self.operands = groups, Operands(groups.stored)
+
+    def input(self, group: Group, *, plain: bool = False) -> Formula:
+        """A `plain` input is read from memory, and at most widened."""
+        members = widening(group.node) if plain else self.groups.prologue(group)
+        self.operands.computed[group.node] = None
+        if not isinstance(group, Contracting):
+            return self.operands.formula(group.node.inputs[0], members, through_moves=False)
+        return self.operands.formula(
+            group.node.inputs[0], members, moves=group.moves, through_moves=not plain
+        )
+
+    def factor(self, group: Group, position: int, members: list[Node], depth_last: bool) -> Formula:
+        """A factor of a matrix product, as (batch, side, depth) or (batch, depth, side)."""
+        assert isinstance(group, Contracting) and group.matrices
+        moves = factor_moves(group.node, group.matrices, position, depth_last=depth_last)
+        return self.operands.formula(group.node.inputs[position], members, moves=moves)
+
+    def epilogue(self, group: Group) -> Formula:
+        return self.operands.formula(group.exit, group.epilogue, anchor=group.node)
+
+    def between(self, first: Group, second: Group) -> Formula:
+        """The second group's input, from the sums of the first."""
+        self.operands.computed[second.node] = None
+        members = [*first.epilogue, *widening(second.node)]
+        return self.operands.formula(second.node.inputs[0], members, anchor=first.node)
+
+    def contraction(self, group: Contracting, data: Formula) -> Contraction:
+        """The group's contraction, with the fastest product that is exact for this input."""
+        if data.dtype == "float32":
+            return group.contraction
+        (low, high), values = data.bounds(), group.node.inputs[1].value
+        inputs = min(low, 0), max(high, 0)  # padding is zero
+        weights = int(values.min()), int(values.max())
+        if not all(-(2**15) <= bound < 2**15 for bound in (*inputs, *weights)):
+            raise Declined
+        return replace(group.contraction, product=self.groups.cpu.integer_product(inputs, weights))
+
+    def finish(self, kernel: Kernel, *groups: Group | None) -> Fused:
+        """The kernel gets the weights of these groups, in this order."""
+        weights = tuple((g.node.inputs[1], g.weights) for g in groups if g and g.weights)
+        return Fused(kernel, self.operands, weights)
