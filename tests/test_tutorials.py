@@ -4,11 +4,9 @@ import re
 
 import nbformat
 import pytest
-from nbclient import NotebookClient
 
-from tests.support import ROOT
+from tutorials.store import NOTEBOOKS, executed
 
-NOTEBOOKS = sorted((ROOT / "tutorials").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
@@ -17,20 +15,26 @@ def test_all_six_are_found():
 
 
 @each_notebook
-def test_it_stores_no_outputs_and_its_links_lead_somewhere(path):
+def test_its_links_lead_somewhere(path):
     for cell in nbformat.read(path, as_version=4).cells:
-        assert not cell.get("outputs")
         if cell.cell_type == "markdown":
             for link in re.findall(r"\]\(([^)#]+)", cell.source):
                 assert (path.parent / link).exists(), link
 
 
 @each_notebook
-def test_it_runs(path, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    notebook = nbformat.read(path, as_version=4)
+def test_it_is_stored_as_one_clean_run(path):
+    """`python -m tutorials.store` makes it so."""
+    cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
 
-    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert outputs and not any(cell.metadata for cell in cells)
+    for output in outputs:
+        assert output.output_type != "error" and output.get("name") != "stderr"
+        assert not re.search(r"/(tmp|home|root|Users)/|site-packages", str(output))
 
-    assert any(cell.get("outputs") for cell in notebook.cells)
+
+@each_notebook
+def test_it_runs(path):
+    assert any(cell.get("outputs") for cell in executed(path).cells)
