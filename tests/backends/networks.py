@@ -49,8 +49,3 @@ def litert(content, inputs):
         interpreter.set_tensor(detail["index"], value)
     interpreter.invoke()
     return interpreter
-
-
-def run_litert(content, inputs):
-    interpreter = litert(content, inputs)
-    return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]

@@ -13,11 +13,12 @@ from tvm import relay
 from tvm.contrib import graph_executor
 
 import tvm_ext
-from tests.backends.networks import build, needs_dnnl, require_backend, run_litert, weight
+from tests.backends.networks import build, needs_dnnl, require_backend, weight
 from tests.support import module, run, shared
 from tvm_ext.backends.dnnl import library as onednn
 from tvm_ext.checking.comparison import assert_close
 from tvm_ext.checking.inputs import random_inputs
+from tvm_ext.checking.peers import run_litert
 from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.partition import AnnotateAndMerge, Partition
 
@@ -105,7 +106,7 @@ def test_a_real_model_matches_litert():
     path = shared("models/tiny_vww_f32.tflite")
     mod, params = tvm_ext.load(path)
     inputs = random_inputs(mod)
-    expected = run_litert(path.read_bytes(), inputs.values())
+    expected = run_litert(path.read_bytes(), inputs)
     results = run(tvm_ext.build(mod, params=params, backends=["dnnl"]), inputs)
     assert_close(expected, results, rtol=1e-3, atol=1e-5)
 

@@ -9,7 +9,7 @@ import tvm
 from tvm import relay
 
 import tvm_ext
-from tests.backends.networks import build, litert, needs_dnnl, needs_vela, run_litert, weight
+from tests.backends.networks import build, litert, needs_dnnl, needs_vela, weight
 from tests.support import calls, module, run, shared
 from tvm_ext import backends
 from tvm_ext.backends.ethos_u import vela
@@ -17,6 +17,7 @@ from tvm_ext.backends.ethos_u.flatbuffer import results_on_cpu, serialize
 from tvm_ext.backends.ethos_u.model import to_model
 from tvm_ext.checking.comparison import assert_close
 from tvm_ext.checking.inputs import random_inputs
+from tvm_ext.checking.peers import run_litert
 from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.ir.quantization import Arithmetic, with_arithmetic
 from tvm_ext.partition import Partition
@@ -149,7 +150,7 @@ def test_each_kind_of_layer_has_the_same_bits_in_relay_on_the_host_and_in_litert
     expected = evaluate(before, inputs)
     assert_exact(expected, run(library, inputs))
     fields = [field.index for field in after["main"].body.fields]
-    from_litert = run_litert(regions[0].source, inputs.values())
+    from_litert = run_litert(regions[0].source, inputs)
     assert_exact(expected, [from_litert[field] for field in fields])
 
 

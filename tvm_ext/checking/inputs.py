@@ -1,6 +1,5 @@
 """Seeded inputs that a model accepts, for checking and timing it."""
 
-from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from tvm_ext.ir.passes import typed
 from tvm_ext.support.errors import Error
 
 MASK = range(2)  # fit to be a mask, and an index into any table
-_WIDE = ("int32", "int64")
+ONES = range(1, 2)  # fit to be a divisor too
 _LOOKUPS = ("take", "gather")
 _DIVISIONS = ("divide", "floor_divide", "mod", "floor_mod", "trunc_divide", "trunc_mod")
 _KEEPING_VALUES = ("cast", "reshape", "squeeze", "expand_dims", "transpose", "strided_slice")
@@ -29,53 +28,43 @@ def random_array(
         return np.asarray(rng.random(tensor.shape) < 0.5)
     if "int" not in tensor.dtype:
         return np.asarray(rng.uniform(-1, 1, tensor.shape), tensor.dtype)
-    if indices is None or not tensor.dtype.endswith(_WIDE):
+    if indices is None or not tensor.dtype.endswith(("int32", "int64")):
         indices = range(200) if tensor.dtype.startswith("u") else range(-100, 100)
     return np.asarray(rng.integers(indices.start, indices.stop, tensor.shape), tensor.dtype)
 
 
 def random_inputs(
-    model: tvm.IRModule | Mapping[str, TensorType],
-    *,
-    given: Arrays | None = None,
-    seed: int = 0,
-    as_indices: bool = False,
+    mod: tvm.IRModule, *, given: Arrays | None = None, seed: int = 0, as_indices: bool = False
 ) -> dict[str, Any]:
-    """An array for each input of a module, or for each type: the given one, or a seeded one.
+    """An array for each parameter of `main`: the given one, or a seeded one.
 
-    Real models take 32- and 64-bit integers `as_indices` or masks, and then they stay inside the
-    table that they index, or are 0 and 1. Without a module to tell their use, they are 1.
+    Real models take 32- and 64-bit integers `as_indices` or masks. Then they stay inside the table
+    that they index, or are 0 and 1.
     """
-    rng, given, ranges = np.random.default_rng(seed), given or {}, {}
-    types = input_types(typed(model), but=given) if isinstance(model, tvm.IRModule) else model
-    names = list(types)
-    if isinstance(model, tvm.IRModule):
-        names = [str(var.name_hint) for var in model["main"].params]
-        if as_indices and any(tensor.dtype.endswith(_WIDE) for tensor in types.values()):
-            nodes = Graph(typed(model)["main"].body).nodes
-            ranges = {str(n.expr.name_hint): _range(n) for n in nodes if n.kind is Kind.VAR}
-    otherwise = range(1, 2) if as_indices else None
-    return {
-        name: given[name]
-        if name in given
-        else random_array(types[name], rng, ranges.get(name, otherwise))
-        for name in names
-    }
+    main, rng = typed(mod)["main"], np.random.default_rng(seed)
+    nodes = Graph(main.body).nodes if as_indices else []
+    ranges = {str(node.expr.name_hint): _range(node) for node in nodes if node.kind is Kind.VAR}
+    otherwise, inputs = ONES if as_indices else None, {}
+    for var in main.params:
+        name = str(var.name_hint)
+        if given and name in given:
+            inputs[name] = given[name]
+        else:
+            inputs[name] = random_array(_type(var), rng, ranges.get(name, otherwise))
+    return inputs
 
 
-def input_types(mod: tvm.IRModule, *, but: Container[str] = ()) -> dict[str, TensorType]:
-    """The parameters of a typed module's `main`."""
-    types = {}
-    for var in mod["main"].params:
-        if (name := str(var.name_hint)) in but:
-            continue
-        if not isinstance(tensor := read_type(var.checked_type), TensorType):
-            raise Error(
-                f'input "{name}" is no tensor of fixed shape. '
-                "Give it --shape, or in Python its values in inputs={...}."
-            )
-        types[name] = tensor
-    return types
+def input_types(mod: tvm.IRModule) -> dict[str, TensorType]:
+    return {str(var.name_hint): _type(var) for var in mod["main"].params}
+
+
+def _type(var: tvm.relay.Var) -> TensorType:
+    if isinstance(tensor := read_type(var.checked_type), TensorType):
+        return tensor
+    raise Error(
+        f'input "{var.name_hint}" is no tensor of fixed shape. '
+        "Give it --shape, or in Python its values in inputs={...}."
+    )
 
 
 def _range(variable: Node) -> range:

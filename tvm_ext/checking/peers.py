@@ -5,17 +5,17 @@ from pathlib import Path
 
 import numpy as np
 
+from tvm_ext.frontend.formats import Format, identify
 from tvm_ext.ir.modules import Arrays
 from tvm_ext.support.errors import Error, import_extra
 
 
 def run_peer(path: Path, inputs: Arrays) -> tuple[str, list[np.ndarray]]:
     """The name of the runtime for this file's format, and its outputs."""
-    with path.open("rb") as file:
-        head = file.read(8)
-    if head[4:] == b"TFL3":
-        return "LiteRT", run_litert(path.read_bytes(), inputs)
-    if head[:1] == b"\x08":
+    found = identify(content := path.read_bytes())
+    if found is Format.TFLITE:
+        return "LiteRT", run_litert(content, inputs)
+    if found is Format.ONNX:
         return "ONNX Runtime", run_onnx_runtime(path, inputs)
     raise Error(f"{path}: only ONNX and TFLite models have a runtime of their own.")
 

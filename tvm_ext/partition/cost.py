@@ -6,14 +6,29 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Operator:
-    op: str  # as in "nn.conv2d"
-    layer: str  # the model's name for it, or ""
-    work: int  # multiply-adds of a convolution or matrix product, else elements of the result
+    """One operator of a `Region`.
+
+    Args:
+        op: Its name, as in "nn.conv2d".
+        layer: The model's name for it, or "".
+        work: Multiply-adds of a convolution or matrix product, else elements of the result.
+    """
+
+    op: str
+    layer: str
+    work: int
 
 
 @dataclass(frozen=True)
 class Region:
-    """A candidate for offloading. Sizes leave out constants; a dynamic extent counts as 1."""
+    """A candidate for offloading. Sizes leave out constants; a dynamic extent counts as 1.
+
+    Args:
+        target: The back end that would run it.
+        operators: What it computes.
+        input_bytes: What moves to the back end in each run.
+        output_bytes: What comes back.
+    """
 
     target: str
     operators: tuple[Operator, ...]
@@ -30,6 +45,12 @@ class TransferCost:
     """A launch, plus moving inputs and outputs, minus the time saved on arithmetic, in seconds.
 
     The defaults are round figures for an accelerator beside a small CPU, not measurements.
+
+    Args:
+        launch_seconds: What starting a region takes.
+        bytes_per_second: The speed of transfers, either way.
+        host_work_per_second: The CPU's speed, in units of `Operator.work`.
+        target_work_per_second: The back end's.
     """
 
     launch_seconds: float = 10e-6

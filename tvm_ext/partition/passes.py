@@ -38,10 +38,12 @@ def Partition(
 
         relu(x) * tanh(x) + y  ->  @npu_0(x, tanh(x), y)      if "npu" lacks only tanh
 
-    An operator goes to the first of `targets` that supports it. A region may consist of unrelated
-    parts unless `connected` is set. With `cost`, a function of a `Region` or True for
-    `TransferCost()`, only regions of negative cost are offloaded. `mod_name` goes into the
-    functions' names, as in `PartitionGraph`.
+    Args:
+        targets: Names of back ends. An operator goes to the first that supports it.
+        connected: Keep unrelated parts out of one region.
+        cost: A function of a `Region`, or True for `TransferCost()`. With it, only regions of
+            negative cost are offloaded.
+        mod_name: Goes into the functions' names, as in `PartitionGraph`.
     """
     names = _names(targets)
     if not (cost is None or isinstance(cost, bool) or callable(cost)):
@@ -70,6 +72,9 @@ def AnnotateAndMerge(targets: str | Sequence[str]) -> tvm.transform.Pass:
         tanh(relu(x) + y)  ->  tanh(end(relu(begin(x)) + begin(y)))
 
     Stands in for `MergeComposite`, `AnnotateTarget` and `MergeCompilerRegions`.
+
+    Args:
+        targets: Names of back ends. An operator goes to the first that supports it.
     """
     names = _names(targets)
 

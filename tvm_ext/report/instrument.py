@@ -24,7 +24,8 @@ class Report(tvm.instrument.PassInstrument):
             library = tvm_ext.build(mod)
         print(report)
 
-    With `verify`, it runs the module after each pass, and names the first that changes values.
+    Args:
+        verify: Run the module after each pass, and name the first that changes its values.
     """
 
     def __init__(self, *, verify: bool = False) -> None:
@@ -40,7 +41,7 @@ class Report(tvm.instrument.PassInstrument):
         return json.loads(json.dumps(self._recorder.summary()))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the data to a .json file, or one offline page to an .html file."""
+        """Write the report to `path`: the data for a .json file, one offline page for .html."""
         check_name(path)
         data = self.to_dict()
         as_json = Path(path).suffix.lower() == ".json"

@@ -8,7 +8,7 @@ import numpy as np
 import tvm
 
 from tvm_ext.checking.comparison import largest_error
-from tvm_ext.checking.inputs import input_types, random_inputs
+from tvm_ext.checking.inputs import ONES, input_types, random_array, random_inputs
 from tvm_ext.cli import building, timing
 from tvm_ext.cli.arrays import read_inputs
 from tvm_ext.cli.library import Library, is_library
@@ -35,8 +35,9 @@ def run(options: Namespace, terminal: Terminal) -> None:
                 "apply. Give the model, or leave the flag out."
             )
     library = Library.load(options.model)
-    given = read_inputs(options.input, library.inputs)
-    inputs = random_inputs(library.inputs, given=given, as_indices=True)
+    rng = np.random.default_rng(0)
+    inputs = {name: random_array(tensor, rng, ONES) for name, tensor in library.inputs.items()}
+    inputs |= read_inputs(options.input, library.inputs)
     library.run(inputs)
     with terminal.step("Timing"):
         samples = timing.latencies([library], options.seconds)
