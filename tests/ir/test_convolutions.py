@@ -133,7 +133,8 @@ def test_only_a_pad_of_the_image_becomes_padding():
         return call(relay.nn.pad, (1, 5, 5, 2), pad_width=widths, **attrs)
 
     image = (0, 0), (1, 2), (3, 4), (0, 0)
-    assert padding_after(pad(*image), (1,), "NHWC") == (2, 4, 3, 5)
-    assert padding_after(pad(*image), (1,), "NCHW") is None
-    assert padding_after(pad(*image, pad_mode="edge"), (1,), "NHWC") is None
-    assert padding_after(pad((0, 0), (-1, 0), (0, 0), (0, 0)), (1,), "NHWC") is None
+    nhwc = {"data_layout": "NHWC", "padding": (1,)}
+    assert padding_after(pad(*image), nhwc) == (2, 4, 3, 5)
+    assert padding_after(pad(*image), nhwc | {"data_layout": "NCHW"}) is None
+    assert padding_after(pad(*image, pad_mode="edge"), nhwc) is None
+    assert padding_after(pad((0, 0), (-1, 0), (0, 0), (0, 0)), nhwc) is None

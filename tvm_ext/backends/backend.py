@@ -8,9 +8,11 @@ from typing import TypeVar
 import tvm
 from tvm import relay
 
+from tvm_ext.ir.convolutions import Convolution, Pool
 from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, address
 
 Value = TypeVar("Value")
+Windowed = TypeVar("Windowed", Convolution, Pool)
 RESHAPES = ("reshape", "nn.batch_flatten", "squeeze", "expand_dims")
 
 
@@ -68,6 +70,16 @@ class Chain:
     def other_operand(self, user: Node) -> Node:
         return next(source for source in user.inputs if source is not self.last)
 
+    def is_bias(self, add: Node, axis: int) -> bool:
+        """Whether an `add` or `nn.bias_add` gives the result one value for each index of `axis`."""
+        shape, other = self.last.tensor.shape, self.other_operand(add)
+        if add.type != self.last.type:
+            return False
+        if add.op == "nn.bias_add":
+            return add.attrs["axis"] % len(shape) == axis and other is add.inputs[1]
+        padded = (1,) * (len(shape) - len(other.tensor.shape)) + other.tensor.shape
+        return padded == tuple(e if i == axis else 1 for i, e in enumerate(shape))
+
 
 def static_tensor(node: Node, dtype: str, *, ranks: range) -> TensorType:
     tensor = node.type
@@ -79,15 +91,17 @@ def static_tensor(node: Node, dtype: str, *, ranks: range) -> TensorType:
     return tensor
 
 
-def is_per_channel(operand: TensorType, result: TensorType, axis: int) -> bool:
-    """Whether `operand` broadcasts against `result` as one value for each index of `axis`."""
-    padded = (1,) * (len(result.shape) - len(operand.shape)) + operand.shape
-    return padded == tuple(e if i == axis else 1 for i, e in enumerate(result.shape))
-
-
-def four_sided(padding: Sequence[int]) -> tuple[int, ...]:
-    """Relay's one, two or four paddings as (top, left, bottom, right)."""
-    return tuple(padding) * (4 // len(padding))
+def in_layout(found: Windowed | None, *layouts: str) -> Windowed:
+    """A convolution or pool as read, if it stays in one of these layouts and crops nothing."""
+    if found is None:
+        raise Unsupported("its layout is not of the usual form")
+    layout = found.data.layout
+    require(layout in layouts, f"its layout is {layout}, not {' or '.join(layouts)}")
+    require(found.result.layout == layout, "it changes the layout")
+    require(min(found.window.padding) >= 0, "its padding is negative")
+    if isinstance(found, Convolution):
+        require(not found.weight.is_packed, f"its weights are in {found.weight.layout}")
+    return found
 
 
 def walk_region(

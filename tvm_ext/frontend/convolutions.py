@@ -1,14 +1,41 @@
-"""Convolutions in ONNX's axis order, with one to three spatial axes."""
+"""Windows that a model states, and convolutions in ONNX's axis order on up to three axes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 from tvm import relay
 
-from tvm_ext.frontend import arrays
+from tvm_ext.frontend import arrays, limits
 from tvm_ext.frontend.tensor import Tensor, emit
-from tvm_ext.frontend.windows import Window
+from tvm_ext.ir.windows import Window
 from tvm_ext.support.errors import Error
+
+Ints = Sequence[int]
+
+
+def stated_window(sizes: Ints, taps: Ints, strides: Ints, dilations: Ints, pads: Ints) -> Window:
+    """`Window.over` for numbers that come from a file. It has a pad for each side."""
+    if {len(taps), len(strides), len(dilations), len(pads) / 2} != {len(sizes)}:
+        raise Error("its kernel, strides, dilations and pads differ in their number of axes")
+    if min(*taps, *strides, *dilations) < 1:
+        raise Error("its kernel, strides and dilations must be positive")
+    window = Window.over(sizes, taps, strides, dilations, pads)
+    for field in (*_reach_and_room(window), strides):
+        limits.check_shape(field)
+    return window
+
+
+def sliding_attrs(window: Window, kernel_key: str) -> dict[str, tuple[int, ...]]:
+    if min(window.padding) < 0:
+        raise Error("its pads must not be negative")
+    if any(axis.outputs < 1 for axis in window):
+        reach, room = _reach_and_room(window)
+        raise Error(f"its window {reach} is larger than its padded input {room}")
+    return window.attrs(kernel_key)
+
+
+def _reach_and_room(window: Window) -> tuple[list[int], list[int]]:
+    return [a.span() for a in window], [a.before + a.size + a.after for a in window]
 
 
 def convolve(x: Tensor, weight: Tensor, window: Window, groups: int, out_dtype: str = "") -> Tensor:
@@ -17,38 +44,29 @@ def convolve(x: Tensor, weight: Tensor, window: Window, groups: int, out_dtype: 
     if x.rank == 3:
         x, weight = arrays.unsqueeze(x, [2]), arrays.unsqueeze(weight, [2])
         return arrays.squeeze(convolve(x, weight, window.as_2d(), groups, out_dtype), [2])
-    attrs = {**window.convolution_attrs, "groups": groups, "channels": weight.shape[0]}
+    attrs = {**sliding_attrs(window, "kernel_size"), "groups": groups, "channels": weight.shape[0]}
     build = relay.nn.conv2d if x.rank == 4 else relay.nn.conv3d
     return emit(build, x, weight, **attrs, out_dtype=out_dtype)
 
 
-def convolve_transposed(x: Tensor, weight: Tensor, window: Window, groups: int = 1) -> Tensor:
-    """The window's pads are cut from the result; negative ones extend it."""
+def convolve_transposed(x: Tensor, weight: Tensor, forward: Window, groups: int = 1) -> Tensor:
+    """The transpose of the convolution whose window is `forward`: its sizes are the result's."""
     if groups < 1 or weight.shape[0] != x.shape[1] or x.shape[1] % groups:
         raise Error(f"weights {weight.shape} in {groups} groups do not fit the input {x.shape}")
-    strides, reach = np.array(window.strides), np.array(window.reach)
-    cuts = np.array([window.before, window.after])
-    extra = np.maximum(-cuts[1], 0)
-    padding = np.array([cuts[0], cuts[1] + extra])
-    plain = x.rank == 4 and groups == 1 and max(window.dilations) == 1
-    if plain and (extra < strides).all() and (padding >= 0).all() and (padding < reach).all():
-        return emit(
-            relay.nn.conv2d_transpose,
-            x,
-            weight,
-            strides=window.strides,
-            padding=padding.ravel().tolist(),
-            channels=weight.shape[1],
-            kernel_size=window.kernel,
-            output_padding=extra.tolist(),
-        )
+    axes = [replace(a, outputs=count) for a, count in zip(forward, x.shape[2:], strict=True)]
+    is_plain = x.rank == 4 and groups == 1 and all(a.dilation == 1 for a in axes)
+    if is_plain and all(0 <= a.before < a.taps and -a.stride < a.overhang < a.taps for a in axes):
+        attrs = Window(replace(a, after=max(a.overhang, 0)) for a in axes).attrs("kernel_size")
+        attrs["output_padding"] = tuple(max(-a.overhang, 0) for a in axes)
+        return emit(relay.nn.conv2d_transpose, x, weight, channels=weight.shape[1], **attrs)
     # TVM's own operator covers only that case; the rest is a convolution of a spread input.
-    spread = emit(relay.nn.dilate, x, [1, 1, *window.strides]) if strides.max() > 1 else x
-    spread = arrays.pad(spread, [(0, 0), (0, 0), *(reach - 1 - cuts).T.tolist()])
+    strides = [a.stride for a in axes]
+    spread = emit(relay.nn.dilate, x, [1, 1, *strides]) if max(strides) > 1 else x
+    pads = [(a.span() - 1 - a.before, a.span() - 1 - a.overhang) for a in axes]
+    spread = arrays.pad(spread, [(0, 0), (0, 0), *pads])
     weight = arrays.sliced(weight, dict.fromkeys(range(2, x.rank), slice(None, None, -1)))
     weight = weight.reshape(groups, -1, *weight.shape[1:]).moveaxis(1, 2)
-    zeros, ones = [0] * len(reach), [1] * len(reach)
-    window = replace(window, image=spread.shape[2:], strides=ones, before=zeros, after=zeros)
+    window = Window.over(spread.shape[2:], forward.kernel, dilations=[a.dilation for a in axes])
     return convolve(spread, weight.reshape(-1, *weight.shape[2:]), window, groups)
 
 

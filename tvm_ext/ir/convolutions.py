@@ -169,18 +169,19 @@ def read_matrix_product(call: Call) -> MatrixProduct | None:
     return MatrixProduct(batch, rows, left[-1 - transposed[0]], result[-1], transposed)
 
 
-def padding_after(pad: Call, padding: Sequence[int], layout: str) -> tuple[int, ...] | None:
-    """The `padding` with which a convolution on data in `layout` does this `nn.pad` as well.
+def padding_after(pad: Call, attrs: dict[str, Any]) -> tuple[int, ...] | None:
+    """The `padding` with which a convolution with these attributes does this `nn.pad` as well.
 
     None unless it pads the image alone, with a constant. The caller checks that constant.
     """
+    layout = attrs["data_layout"]
     if pad.op != "nn.pad" or pad.attrs["pad_mode"] != "constant" or not layout.isalpha():
         return None
     widths = dict(zip(layout, pad.attrs["pad_width"], strict=True))
     extra = [widths[axis] for axis in "DHW" if axis in widths]
     if any(widths["N"] + widths["C"]) or min(map(min, extra)) < 0:
         return None
-    pairs = list(zip(sides_of(padding, len(extra)), extra, strict=True))
+    pairs = list(zip(sides_of(attrs["padding"], len(extra)), extra, strict=True))
     return tuple(own[side] + added[side] for side in (0, 1) for own, added in pairs)
 
 

@@ -35,7 +35,7 @@ class Axis:
 
     @property
     def is_padded(self) -> bool:
-        return self.before > 0 or self.span(self.outputs) > self.size
+        return self.before != 0 or self.span(self.outputs) > self.size
 
     @property
     def is_pointwise(self) -> bool:

@@ -8,7 +8,7 @@ from tvm import relay
 
 from tvm_ext.ir.graph import Graph
 from tvm_ext.ir.passes import PREFIX, module_pass, open_functions, rewrite_functions
-from tvm_ext.layout.convolutions import CONVOLUTIONS, Convolution
+from tvm_ext.layout.convolutions import CONVOLUTIONS, Packable
 from tvm_ext.layout.dataflow import Dataflow, Operation, known_operator
 from tvm_ext.layout.hooks import Consultation, has_hook
 from tvm_ext.layout.layouts import Layout, is_well_formed, letters_of
@@ -133,10 +133,10 @@ def _packed_convolution(op: Operation, layouts: list[str], block: int) -> Varian
     data, kernel = layouts if len(layouts) == 2 else ("", "")
     if ("H" in data) != ("H" in axes) or not (kernel == "default" or Layout.parse(kernel, axes)):
         raise ValueError(f"it takes a data layout and a kernel layout with the axes {axes}")
-    convolution = Convolution.read(op)
+    convolution = Packable.read(op)
     if convolution is None:
         return as_written(op)
     asked = re.search(r"(\d+)o", kernel)
-    if asked and convolution.groups == 1:
+    if asked and convolution.found.groups == 1:
         return convolution.packed(int(asked[1]), input_block=block)
     return convolution.packed(block)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import relay
 
+from tvm_ext.ir.convolutions import Convolution, Image, read_convolution
+from tvm_ext.ir.windows import Axis, Window
 from tvm_ext.layout.dataflow import Operation
 from tvm_ext.layout.layouts import Layout, Piece
 from tvm_ext.layout.terms import Placed, Term
@@ -21,68 +23,46 @@ CONVOLUTIONS = (
 
 
 @dataclass(frozen=True)
-class _Window:
-    strides: tuple[int, ...]
-    padding: tuple[int, ...]  # top, left, bottom, right
-    dilation: tuple[int, ...]
-
-
-class Convolution:
+class Packable:
     """A convolution on plain data of fixed shape. One in a single dimension has height 1."""
 
-    def __init__(self, op: Operation, orders: list[list[int]]) -> None:
-        self.op = op
-        self._data_axes, self._weight_axes, self._result_axes = orders
-        self.groups: int = op.attrs["groups"]
-        self.in_channels = op.operands[0].shape[self._data_axes[1]]
-        self.out_channels = op.results[0].shape[self._result_axes[1]]
+    op: Operation
+    found: Convolution
 
     @staticmethod
-    def read(op: Operation) -> "Convolution | None":
+    def read(op: Operation) -> "Packable | None":
         if op.name not in CONVOLUTIONS or not op.is_readable or op.is_dynamic:
             return None
-        image = "W" if op.name == "nn.conv1d" else "HW"
-        data, kernel = op.attrs["data_layout"], op.attrs["kernel_layout"]
-        pairs = [(data, "NC"), (kernel, "OI"), (op.attrs["out_layout"] or data, "NC")]
-        if any(sorted(text) != sorted(first + image) for text, first in pairs):
+        found = read_convolution(op.node)
+        if found is None or (found.is_transposed and not found.is_regular):
             return None
-        found = Convolution(op, [[text.index(x) for x in first + image] for text, first in pairs])
-        # Without `channels`, TVM gives a grouped transposed convolution too small a type.
-        filters = op.operands[1].shape[kernel.index("O")] * found.groups
-        return None if "transpose" in op.name and filters != found.out_channels else found
+        is_packed = any(image.is_packed for image in (found.data, found.weight, found.result))
+        return None if is_packed else Packable(op, found)
 
     def packed(self, block: int, *, input_block: int | None = None, cost: int = 0) -> Variant:
         """Only a convolution without groups can read another block than it writes."""
-        op = self.op
-        names = op.attrs["data_layout"]
-        data = _packed(self._data_axes, input_block or block, names)
-        result = _packed(self._result_axes, block, op.attrs["out_layout"] or names)
+        op, found = self.op, self.found
+        data, result = _packed(found.data, input_block or block), _packed(found.result, block)
 
         def emit(x: Placed, weight: Placed, *quantization: Placed) -> Emitted:
-            depthwise = self.in_channels == self.out_channels == self.groups > 1
+            depthwise = found.data.channels == found.result.channels == found.groups > 1
             x = x if depthwise else x.with_finite_padding()
-            image, kernel = x.term, weight.term.transpose(self._weight_axes)
-            if op.name == "nn.conv1d":
+            image, kernel = x.term, weight.term.transpose(found.weight.axes)
+            if len(found.window) == 1:
                 image = image.reshape([*image.shape[:2], 1, *image.shape[2:]])
                 kernel = kernel.reshape([*kernel.shape[:2], 1, kernel.shape[2]])
             image, kernel = self._in_working_dtype(image, kernel, quantization)
             physical = result.physical(op.results[0].shape)
-            if "transpose" in op.name:
+            if found.is_transposed:
                 y = self._transposed(image, kernel, block, physical)
             else:
                 # A depthwise weight may come as (channels, multiplier, height, width).
-                per_group = self.in_channels // self.groups
-                kernel = kernel.reshape([self.out_channels, per_group, *kernel.shape[2:]])
-                y = self._convolve(image, kernel, self._window(), block).reshape(physical)
+                per_group = found.data.channels // found.groups
+                kernel = kernel.reshape([found.result.channels, per_group, *kernel.shape[2:]])
+                y = self._convolve(image, kernel, found.window.as_2d(), block).reshape(physical)
             return Emitted(y, 0 if x.with_finite_padding() is x else None)
 
         return Variant((data, *(value.plain for value in op.operands[1:]), result), emit, cost)
-
-    def _window(self) -> _Window:
-        strides, padding, dilation = (self.op.attrs[k] for k in ("strides", "padding", "dilation"))
-        if self.op.name == "nn.conv1d":
-            return _Window((1, *strides), (0, padding[0], 0, padding[-1]), (1, *dilation))
-        return _Window(strides, padding * (4 // len(padding)), dilation)
 
     def _in_working_dtype(
         self, image: Term, kernel: Term, quantization: tuple[Placed, ...]
@@ -97,16 +77,16 @@ class Convolution:
             return image, kernel
         image_zero, kernel_zero = (placed.term.cast(dtype) for placed in quantization[:2])
         count = math.prod(kernel_zero.shape)
-        if "transpose" in self.op.name or count == kernel.shape[0]:
+        if self.found.is_transposed or count == kernel.shape[0]:
             kernel_zero = kernel_zero.reshape([count, 1, 1, 1])
         elif count > 1:
             kernel_zero = kernel_zero.reshape([*kernel.shape[:2], 1, 1])
         return image.subtract(image_zero), kernel.subtract(kernel_zero)
 
-    def _convolve(self, image: Term, kernel: Term, window: _Window, block: int) -> Term:
+    def _convolve(self, image: Term, kernel: Term, window: Window, block: int) -> Term:
         """`kernel` is OIHW, where I counts the channels of one group."""
-        outputs, per_group, *size = kernel.shape
-        groups, input_block = self.groups, image.shape[4]
+        outputs, per_group = kernel.shape[:2]
+        groups, input_block = self.found.groups, image.shape[4]
         blocks = -(-outputs // block)
         make = relay.nn.contrib_conv2d_nchwc
         if outputs == groups > 1 and per_group == 1:
@@ -121,56 +101,32 @@ class Convolution:
         call = make(
             image.expr,
             weight.expr,
-            strides=window.strides,
-            padding=window.padding,
-            dilation=window.dilation,
+            **window.attrs("kernel_size"),
             groups=groups,
             channels=weight.shape[0] * block,
-            kernel_size=size,
             data_layout=f"NCHW{image.shape[4]}c",
             kernel_layout=layout.spell("OIHW"),
             out_layout=f"NCHW{block}c",
             out_dtype=self.op.results[0].dtype,
         )
-        extents = [
-            (
-                image.shape[2 + i]
-                + sum(window.padding[i::2])
-                - (size[i] - 1) * window.dilation[i]
-                - 1
-            )
-            // window.strides[i]
-            + 1
-            for i in range(2)
-        ]
-        shape = (image.shape[0], weight.shape[0], *extents, block)
+        shape = (image.shape[0], weight.shape[0], *(axis.outputs for axis in window), block)
         result = Term(self.op.spanned(call), shape, self.op.results[0].dtype)
         return result.resize([shape[0], blocks, *shape[2:]])
 
     def _transposed(self, image: Term, kernel: Term, block: int, physical: tuple[int, ...]) -> Term:
         """One ordinary convolution for each phase of the stride, then interleaved."""
-        window, groups = self._window(), self.groups
-        kernel = _dilated(kernel, window.dilation)
-        per_group, _, *size = kernel.shape
-        rows, columns = window.strides
-        taps = [-(-size[i] // window.strides[i]) for i in range(2)]
-        kernel = kernel.resize([*kernel.shape[:2], taps[0] * rows, taps[1] * columns])
-        kernel = kernel.reshape(
-            [per_group, groups, self.in_channels // groups, taps[0], rows, taps[1], columns]
-        )
+        forward, groups = self.found.window, self.found.groups
+        inputs, per_group = self.found.data.channels // groups, kernel.shape[0]
+        kernel = _dilated(kernel, forward)
+        rows, columns = (axis.stride for axis in forward)
+        axes, begin = zip(*map(_phase, forward), strict=True)
+        window = Window(axes)
+        down, across = window.kernel
+        kernel = kernel.resize([*kernel.shape[:2], down * rows, across * columns])
+        kernel = kernel.reshape([per_group, groups, inputs, down, rows, across, columns])
         kernel = kernel.flip(3).flip(5).transpose([4, 6, 1, 0, 2, 3, 5])
-        one_phase = [self.out_channels, self.in_channels // groups, *taps]
+        one_phase = [per_group * groups, inputs, down, across]
         kernel = kernel.reshape([rows * columns, *one_phase])
-
-        before, after, begin = [], [], []
-        for i, stride in enumerate(window.strides):
-            first = min(window.padding[i] // stride, taps[i] - 1)
-            last = (window.padding[i] + physical[2 + i] - 1) // stride
-            before.append(taps[i] - 1 - first)
-            after.append(max(last - (image.shape[2 + i] - 1), 0))
-            begin.append(window.padding[i] - first * stride)
-        window = _Window((1, 1), (*before, *after), (1, 1))
-
         if groups == 1:
             padded = kernel.resize([rows * columns, physical[1] * block, *one_phase[1:]])
             stacked = padded.reshape([math.prod(padded.shape[:2]), *one_phase[1:]])
@@ -191,17 +147,26 @@ class Convolution:
         return whole.resize(physical, [0, 0, *begin, 0])
 
 
-def _packed(axes: list[int], block: int, names: str) -> Layout:
-    return Layout((*map(Piece, axes), Piece(axes[1], block)), names)
+def _packed(image: Image, block: int) -> Layout:
+    return Layout((*map(Piece, image.axes), Piece(image.channel_axis, block)), image.layout)
 
 
-def _dilated(kernel: Term, dilation: tuple[int, ...]) -> Term:
+def _phase(forward: Axis) -> tuple[Axis, int]:
+    """The window of each phase of a transpose, and where the result begins once they interleave."""
+    taps = -(-forward.span() // forward.stride)
+    first = min(forward.before // forward.stride, taps - 1)
+    last = (forward.before + forward.size - 1) // forward.stride
+    pads = taps - 1 - first, max(last + 1 - forward.outputs, 0)
+    return Axis(forward.outputs, 0, taps).padded(*pads), forward.before - first * forward.stride
+
+
+def _dilated(kernel: Term, window: Window) -> Term:
     *channels, height, width = kernel.shape
-    down, across = dilation
+    down, across = (axis.dilation for axis in window)
     spaced = kernel.reshape([*channels, height, 1, width, 1])
     spaced = spaced.resize([*channels, height, down, width, across])
     whole = spaced.reshape([*channels, height * down, width * across])
-    return whole.resize([*channels, (height - 1) * down + 1, (width - 1) * across + 1])
+    return whole.resize([*channels, *(axis.span() for axis in window)])
 
 
 def _merge_groups(kernel: Term, groups: int, block: int) -> tuple[Term, int]:

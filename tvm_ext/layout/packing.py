@@ -5,7 +5,7 @@ from tvm import relay
 
 from tvm_ext.ir.graph import Graph
 from tvm_ext.ir.passes import graph_pass
-from tvm_ext.layout.convolutions import CONVOLUTIONS, Convolution
+from tvm_ext.layout.convolutions import CONVOLUTIONS, Packable
 from tvm_ext.layout.dataflow import Dataflow, Operation
 from tvm_ext.layout.planning import BYTE_COST, PREFERENCE, Goal, followers
 from tvm_ext.layout.rewriting import place_layouts
@@ -30,7 +30,7 @@ def _pack(graph: Graph, block: int) -> relay.Expr:
         return graph.result.expr
     flow = Dataflow(graph)
     varying = (op for op in flow.operations if not op.is_constant)
-    convolutions = {op: found for op in varying if (found := Convolution.read(op))}
+    convolutions = {op: found for op in varying if (found := Packable.read(op))}
     following = followers(flow, convolutions)
 
     def unpacked_arithmetic(op: Operation, variant: Variant) -> int:
@@ -59,11 +59,11 @@ def _runs_on_rows(op: Operation) -> bool:
     return op.name in rows and op.attrs["axis"] in (-1, op.results[0].rank - 1)
 
 
-def _ways(convolution: Convolution, block: int, input_can_be_packed: bool) -> list[Variant]:
+def _ways(convolution: Packable, block: int, input_can_be_packed: bool) -> list[Variant]:
     """Without groups, plain data serves too: NCHW is NCHW1c, and NHWC is one block of all C."""
     ways = [convolution.packed(block)]
-    channels = convolution.in_channels
-    if convolution.groups == 1 and (channels < block or not input_can_be_packed):
+    channels = convolution.found.data.channels
+    if convolution.found.groups == 1 and (channels < block or not input_can_be_packed):
         views = sorted({1, channels} - {block})
         ways += [convolution.packed(block, input_block=n, cost=PREFERENCE) for n in views]
     return ways

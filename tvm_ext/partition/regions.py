@@ -1,6 +1,5 @@
 """A region of a graph: what crosses its border, and the function that computes it."""
 
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,6 +7,7 @@ from functools import cached_property
 import tvm
 from tvm import relay
 
+from tvm_ext.ir.convolutions import read_convolution, read_matrix_product
 from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, address
 from tvm_ext.partition import cost
 from tvm_ext.partition.dataflow import leaves
@@ -145,16 +145,13 @@ def _sizes(node: Node) -> list[TensorType]:
 
 
 def _work(node: Node) -> int:
-    elements = sum(tensor.elements for tensor in _sizes(node))
-    name = str(node.op).rpartition(".")[2]
-    if name in ("dense", "matmul", "batch_matmul"):
-        left = _sizes(node.inputs[0])[0].shape
-        return elements * left[-2 if node.attrs.get("transpose_a") else -1]
-    if name.startswith("conv") and "kernel_layout" in node.attrs:
-        # Each weight meets each position once: of the result, or of the input if transposed.
-        data = node.inputs[0] if name.endswith("transpose") else node
-        axes = [axis for axis in node.attrs["data_layout"] if axis.isalpha()]
-        extents = zip(axes, _sizes(data)[0].shape, strict=False)
-        positions = math.prod(extent for axis, extent in extents if axis not in "Cc")
-        return positions * _sizes(node.inputs[1])[0].elements
-    return elements
+    sized = _at_least(node, *map(_at_least, node.inputs))
+    found = read_matrix_product(sized) or read_convolution(sized)
+    return found.multiply_adds if found else sum(tensor.elements for tensor in _sizes(node))
+
+
+def _at_least(node: Node, *inputs: Node) -> Node:
+    """A stand-in for a node, in whose type every free extent is 1."""
+    sized = replace(node, inputs=inputs)
+    sized.type = next(iter(_sizes(node)), None)
+    return sized

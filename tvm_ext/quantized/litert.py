@@ -9,7 +9,8 @@ import math
 import numpy as np
 from tvm import relay
 
-from tvm_ext.ir.graph import Kind, Node, TensorType
+from tvm_ext.ir.convolutions import read_pool
+from tvm_ext.ir.graph import Kind, Node
 from tvm_ext.quantized import softmax, tables
 from tvm_ext.quantized.integers import (
     centred,
@@ -102,12 +103,10 @@ def _average_pool(site: Site) -> relay.Expr | None:
     if parameters is None or parameters[:2] != parameters[2:]:
         return None
     # Integer means truncate. Of twice the values, that leaves the bit which decides the rounding.
-    wide, attrs, image = relay.cast(site.operand(0), "int32"), site.node.attrs, site.node.inputs[0]
-    axes = [attrs["layout"].index(axis) for axis in "HW"]
-    size = isinstance(image.type, TensorType) and tuple(image.type.shape[axis] for axis in axes)
-    if size == attrs["pool_size"] and not any(attrs["padding"]):
-        total = relay.sum(wide, axes, keepdims=True)
-        twice = total * number(2) / number(math.prod(attrs["pool_size"]))
+    wide, pool = relay.cast(site.operand(0), "int32"), read_pool(site.node)
+    if pool and pool.is_global:
+        total = relay.sum(wide, pool.data.axes[2:], keepdims=True)
+        twice = total * number(2) / number(pool.window.taps)
     else:
         twice = relay.Call(relay.op.get("nn.avg_pool2d"), [wide * number(2)], site.node.expr.attrs)
     return relay.cast(shifted(twice + number(1) + shifted(twice, 31), 1), site.dtype)

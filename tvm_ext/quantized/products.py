@@ -1,10 +1,9 @@
 """Quantized convolutions and dense layers. Their sums are exact, so all arithmetics agree."""
 
-from typing import Any
-
 import numpy as np
 from tvm import relay
 
+from tvm_ext.ir.convolutions import padding_after
 from tvm_ext.ir.graph import Kind, Node, constant
 from tvm_ext.quantized.integers import centred
 from tvm_ext.quantized.site import Rule, Site, is_8_bit, scalars
@@ -25,21 +24,11 @@ def _on_int16(site: Site) -> relay.Expr | None:
     if site.node.op == "qnn.dense":
         operands = list(map(widened, (x, weight), zero_points))
         return relay.Call(relay.op.get("nn.dense"), operands, site.node.expr.attrs)
-    x, padding = _without_pads(x, site.node.attrs, zero_points[0])
-    attrs = site.node.attrs | {"padding": padding}
+    # Pads with the zero point ahead of a convolution become its own padding.
+    attrs = dict(site.node.attrs)
+    while (padding := padding_after(x, attrs)) and scalars(x.inputs[1]) == zero_points[:1]:
+        x, attrs["padding"] = x.inputs[0], padding
     return relay.nn.conv2d(*map(widened, (x, weight), zero_points), **attrs)
-
-
-def _without_pads(x: Node, attrs: dict[str, Any], zero_point: np.ndarray) -> tuple[Node, list[int]]:
-    """Pads with the zero point ahead of a convolution become its own padding."""
-    layout, padding = attrs["data_layout"], np.resize(attrs["padding"], 4)
-    while x.op == "nn.pad" and x.attrs["pad_mode"] == "constant":
-        widths = np.array(x.attrs["pad_width"])
-        spatial = widths[[layout.index("H"), layout.index("W")]]
-        if scalars(x.inputs[1]) != [zero_point] or widths.min() < 0 or widths.sum() > spatial.sum():
-            break
-        x, padding = x.inputs[0], padding + spatial.T.ravel()
-    return x, padding.tolist()
 
 
 RULES: dict[str, Rule] = {"qnn.conv2d": _on_int16, "qnn.dense": _on_int16}

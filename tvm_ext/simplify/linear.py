@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tvm_ext.ir.convolutions import read_convolution
 from tvm_ext.simplify import terms
 from tvm_ext.simplify.terms import Term
 
@@ -25,6 +26,7 @@ class Linear:
     output_axis: int
     groups: int
     weight_axes: tuple[int, ...]  # the axis that spans the groups, the other channels, the taps
+    sees_only_data: bool = True  # every output sums all its taps over the input, none over padding
 
     @staticmethod
     def of(term: Term) -> Linear | None:
@@ -39,15 +41,16 @@ class Linear:
         if term.op == "nn.dense":
             last = len(data.shape) - 1
             return Linear(term, last, last, 1, (0, 1)) if len(weight.shape) == 2 else None
-        source, kernel = term.attrs["data_layout"], term.attrs["kernel_layout"]
-        target = term.attrs["out_layout"] or source
-        if not (source + kernel + target).isalpha():
+        found = read_convolution(term)
+        if found is None or not (found.is_regular or found.has_multiplier):
             return None
-        channels = [*map(kernel.index, "IO" if term.op == "nn.conv2d_transpose" else "OI")]
-        axes = (*channels, *(axis for axis in range(len(kernel)) if axis not in channels))
-        linear = Linear(term, source.index("C"), target.index("C"), term.attrs["groups"], axes)
-        pairs = weight.shape[axes[0]] * weight.shape[axes[1]]
-        return linear if pairs * linear.groups == linear.inputs * linear.outputs else None
+        if any(image.is_packed for image in (found.data, found.weight, found.result)):
+            return None
+        outputs, inputs, *taps = found.weight.axes
+        axes = (inputs, outputs, *taps) if found.is_transposed else found.weight.axes
+        is_inside = not found.is_transposed and not any(found.window.padding)
+        channel_axes = found.data.channel_axis, found.result.channel_axis
+        return Linear(term, *channel_axes, found.groups, axes, is_inside)
 
     @property
     def inputs(self) -> int:
@@ -56,11 +59,6 @@ class Linear:
     @property
     def outputs(self) -> int:
         return self.term.shape[self.output_axis]
-
-    @property
-    def sees_only_data(self) -> bool:
-        """Whether every output sums all its taps over the input, and none over padding."""
-        return self.term.op != "nn.conv2d_transpose" and not any(self.term.attrs.get("padding", ()))
 
     def with_scaled_outputs(self, scale: np.ndarray) -> Term | None:
         factors = _per_channel(scale, self.term.shape, self.output_axis)

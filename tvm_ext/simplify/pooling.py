@@ -1,9 +1,8 @@
 """Averaging before a pointwise convolution instead of after it."""
 
-import math
-
 from tvm.relay.dataflow_pattern import DFPattern
 
+from tvm_ext.ir.convolutions import read_convolution, read_pool
 from tvm_ext.ir.graph import TensorType
 from tvm_ext.simplify.linear import Linear
 from tvm_ext.simplify.rule import Rule, call_of
@@ -18,15 +17,13 @@ class PoolBeforePointwise(Rule):
 
     def replace(self, root: Term) -> Term | None:
         (convolution,) = root.inputs
-        layer, attrs = Linear.of(convolution), convolution.attrs
-        if layer is None or convolution.uses > 1 or root.tensor.dtype != "float32":
+        layer, found, pool = Linear.of(convolution), read_convolution(convolution), read_pool(root)
+        if not (layer and found and pool) or convolution.uses > 1 or root.tensor.dtype != "float32":
             return None
         data, weight = convolution.inputs
-        taps = math.prod(weight.shape[axis] for axis in layer.weight_axes[2:])
-        pointwise = taps == 1 and set(attrs["strides"]) == {1} and layer.sees_only_data
-        layouts = {attrs["data_layout"], attrs["out_layout"], root.attrs["out_layout"]} - {""}
+        layouts = {image.layout for image in (found.data, found.result, pool.data, pool.result)}
         shrinks = root.tensor.elements < convolution.tensor.elements
-        if not (pointwise and shrinks and layouts == {root.attrs["layout"]}):
+        if not (found.window.is_pointwise and shrinks and len(layouts) == 1):
             return None
         shape = list(root.shape)
         shape[layer.input_axis] = layer.inputs

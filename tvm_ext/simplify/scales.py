@@ -12,6 +12,7 @@ import numpy as np
 from tvm import relay
 from tvm.relay.dataflow_pattern import DFPattern, is_constant, wildcard
 
+from tvm_ext.ir.convolutions import padding_after
 from tvm_ext.simplify import linear, terms
 from tvm_ext.simplify.linear import Linear
 from tvm_ext.simplify.rule import Rule, call_of
@@ -177,17 +178,10 @@ class MergePadIntoConvolution(Rule):
     def replace(self, root: Term) -> Term | None:
         pad, weight = root.inputs
         data, fill = pad.inputs
-        layout, padding = root.attrs["data_layout"], root.attrs["padding"]
-        if pad.attrs["pad_mode"] != "constant" or not fill.is_array or fill.value.any():
+        padding = padding_after(pad, root.attrs)
+        if padding is None or not pad.is_static or not fill.is_array or fill.value.any():
             return None
-        if not layout.isalpha() or not pad.is_static:
-            return None
-        widths = dict(zip(layout, pad.attrs["pad_width"], strict=True))
-        extra = [widths[axis][side] for side in (0, 1) for axis in "DHW" if axis in widths]
-        if any(widths["N"] + widths["C"]) or min(extra) < 0 or len(extra) % len(padding):
-            return None
-        padding *= len(extra) // len(padding)  # one number, or one per axis, stands for each side
-        attrs = {**root.attrs, "padding": [a + b for a, b in zip(padding, extra, strict=True)]}
+        attrs = {**root.attrs, "padding": padding}
         make = getattr(relay.nn, str(root.op).removeprefix("nn."))
         return terms.call(make, data, weight, result=root.type, **attrs)
 

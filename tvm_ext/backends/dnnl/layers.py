@@ -1,18 +1,13 @@
 """Reading Relay operators as the layers that we run on oneDNN. Whatever else is declined."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tvm_ext.backends.backend import (
-    RESHAPES,
-    Chain,
-    Unsupported,
-    four_sided,
-    is_per_channel,
-    require,
-    static_tensor,
-)
+from tvm_ext.backends.backend import RESHAPES, Chain, Unsupported, in_layout, require, static_tensor
+from tvm_ext.ir import convolutions
 from tvm_ext.ir.graph import Node
+from tvm_ext.ir.numpy_math import reduced_axes
+from tvm_ext.ir.windows import Window
 
 Axes = tuple[int, ...]
 _RANKS = range(1, 7)
@@ -36,20 +31,10 @@ class Epilogue:
 
 
 @dataclass(frozen=True)
-class Window:
-    order: Axes  # where N, C, H and W are in the Relay tensor
-    strides: Axes
-    padding: Axes  # top, left, bottom, right
-
-
-@dataclass(frozen=True)
 class Convolution:
     data: Node
     weight: Node
-    weight_order: Axes  # where O, I, H and W are
-    groups: int
-    dilation: Axes
-    window: Window
+    geometry: convolutions.Convolution
     epilogue: Epilogue
 
 
@@ -72,7 +57,7 @@ class Matmul:
 class Pool:
     data: Node
     algorithm: str
-    size: Axes
+    order: Axes  # where N, C, H and W are in the Relay tensor
     window: Window
 
 
@@ -117,50 +102,30 @@ def read_layer(node: Node, taken: Collection[Node] = ()) -> tuple[Layer, list[No
 
 
 def _convolution(node: Node, chain: Chain) -> Convolution:
-    attrs = node.attrs
+    found = in_layout(convolutions.read_convolution(node), *_LAYOUTS)
+    require(found.is_regular or found.has_multiplier, "its groups are irregular")
     data, weight = node.inputs
-    order = _order(attrs["data_layout"], attrs["out_layout"])
-    kernel_layout, groups = attrs["kernel_layout"], attrs["groups"]
-    require(sorted(kernel_layout) == sorted("OIHW"), f"its weights are in {kernel_layout}")
-    weight_order = tuple(kernel_layout.index(axis) for axis in "OIHW")
-    outputs, inputs = (weight.tensor.shape[axis] for axis in weight_order[:2])
-    channels, result_channels = data.tensor.shape[order[1]], node.tensor.shape[order[1]]
-    # Relay also writes a depthwise weight as (channels, multiplier).
-    is_depthwise = groups == channels == outputs and outputs * inputs == result_channels
-    is_regular = inputs * groups == channels and outputs == result_channels
-    require(is_depthwise or (is_regular and outputs % groups == 0), "its groups are irregular")
-    padding = four_sided(attrs["padding"])
-    require(min(padding) >= 0, "its padding is negative")
-    window = Window(order, attrs["strides"], padding)
-    return Convolution(
-        data, weight, weight_order, groups, attrs["dilation"], window, _epilogue(chain, order[1])
-    )
+    return Convolution(data, weight, found, _epilogue(chain, found.result.channel_axis))
 
 
 def _product(node: Node, chain: Chain) -> Dense | Matmul:
-    left, right = node.inputs
-    flags = bool(node.attrs.get("transpose_a")), bool(node.attrs.get("transpose_b", True))
+    (left, right), found = node.inputs, convolutions.read_matrix_product(node)
+    if found is None:
+        raise Unsupported("an operand is no matrix")
     ranks = len(left.tensor.shape), len(right.tensor.shape)
-    if ranks[1] == 2 and ranks[0] >= 1 and not flags[0]:
-        order = (0, 1) if flags[1] else (1, 0)
+    if ranks[1] == 2 and not found.transposed[0]:
+        order = (0, 1) if found.transposed[1] else (1, 0)
         return Dense(left, right, order, _epilogue(chain, len(node.tensor.shape) - 1))
-    require(ranks[0] == ranks[1] >= 2, "its operands differ in rank")
-    return Matmul(left, right, flags)
+    require(ranks[0] == ranks[1], "its operands differ in rank")
+    return Matmul(left, right, found.transposed)
 
 
 def _epilogue(chain: Chain, channel_axis: int) -> Epilogue:
     result = chain.last.tensor
     bias = residual = activation = None
-    if (add := chain.next("nn.bias_add", "add")) and add.type == result:
-        other = chain.other_operand(add)
-        if add.op == "add":
-            is_bias = is_per_channel(other.tensor, result, channel_axis)
-        else:
-            on_channels = add.attrs["axis"] % len(result.shape) == channel_axis
-            is_bias = on_channels and add.inputs[0] is chain.last
-        if is_bias:
-            bias = other
-            chain.nodes.append(add)
+    if (add := chain.next("nn.bias_add", "add")) and chain.is_bias(add, channel_axis):
+        bias = chain.other_operand(add)
+        chain.nodes.append(add)
     if (add := chain.next("add")) and chain.other_operand(add).type == result:
         residual = chain.other_operand(add)
         chain.nodes.append(add)
@@ -209,36 +174,27 @@ def _binary(node: Node, _: Chain) -> Binary:
 
 
 def _pool(node: Node, _: Chain) -> Pool:
-    attrs = node.attrs
-    order = _order(attrs["layout"], attrs["out_layout"])
-    require(set(attrs["dilation"]) == {1}, "its window is dilated")
-    size, strides, asked = attrs["pool_size"], attrs["strides"], four_sided(attrs["padding"])
-    padding = list(asked)
-    for i, axis in enumerate(order[2:]):  # ceil_mode lets the last window reach past the padding
-        reach = (node.tensor.shape[axis] - 1) * strides[i] + size[i]
-        padding[i + 2] = max(asked[i + 2], reach - node.inputs[0].tensor.shape[axis] - asked[i])
-    require(all(0 <= p < size[i % 2] for i, p in enumerate(padding)), "a window is all padding")
-    algorithm = "max" if node.op == "nn.max_pool2d" else "avg_exclude_padding"
-    if attrs.get("count_include_pad") and any(asked):
-        require(tuple(padding) == asked, "it counts its padding, and ceil_mode reaches past that")
+    found = convolutions.read_pool(node)
+    require(found or "adaptive" not in str(node.op), "its result is not 1x1")
+    found = in_layout(found, *_LAYOUTS)
+    require(all(axis.dilation == 1 for axis in found.window), "its window is dilated")
+    # ceil_mode lets the last window reach past the padding.
+    window = Window(replace(a, after=max(a.after, a.overhang)) for a in found.window)
+    require(all(max(a.before, a.after) < a.taps for a in window), "a window is all padding")
+    algorithm = "avg_exclude_padding" if found.is_average else "max"
+    if found.counts_padding and any(found.window.padding):
+        require(window == found.window, "it counts its padding, and ceil_mode reaches past that")
         algorithm = "avg_include_padding"
-    return Pool(node.inputs[0], algorithm, size, Window(order, strides, tuple(padding)))
+    return Pool(node.inputs[0], algorithm, found.data.axes, window)
 
 
-def _global_pool(node: Node, _: Chain) -> Pool:
-    data = node.inputs[0]
-    require(len(data.tensor.shape) == 4, "its input is no image")
-    if node.op == "mean":
-        axes = {axis % 4 for axis in node.attrs["axis"] or ()}
-        is_spatial = axes in ({2, 3}, {1, 2}) and not node.attrs["exclude"]
-        require(is_spatial, "it is not a mean over height and width")
-        order = _order("NCHW" if 3 in axes else "NHWC")
-    else:
-        order = _order(node.attrs["layout"], node.attrs["out_layout"])
-        require(all(node.tensor.shape[axis] == 1 for axis in order[2:]), "its result is not 1x1")
-    size = tuple(data.tensor.shape[axis] for axis in order[2:])
-    algorithm = "max" if "max" in str(node.op) else "avg_exclude_padding"
-    return Pool(data, algorithm, size, Window(order, (1, 1), (0, 0, 0, 0)))
+def _mean(node: Node, _: Chain) -> Pool:
+    shape = node.inputs[0].tensor.shape
+    require(len(shape) == 4, "its input is no image")
+    axes = reduced_axes(node.attrs, 4)
+    require(axes in ((2, 3), (1, 2)), "it is not a mean over height and width")
+    order, size = (0, 1 if 3 in axes else 3, *axes), [shape[axis] for axis in axes]
+    return Pool(node.inputs[0], "avg_exclude_padding", order, Window.over(size, size))
 
 
 def _softmax(node: Node, _: Chain) -> Softmax:
@@ -246,12 +202,6 @@ def _softmax(node: Node, _: Chain) -> Softmax:
     require(not is_quantized, "it stands for a quantized softmax, whose bits must not change")
     algorithm = "accurate" if node.op == "nn.softmax" else "log"
     return Softmax(node.inputs[0], algorithm, node.attrs["axis"] % len(node.tensor.shape))
-
-
-def _order(layout: str, out_layout: str = "") -> Axes:
-    require(layout in _LAYOUTS, f"its layout is {layout}, not NCHW or NHWC")
-    require(out_layout in ("", layout), "it changes the layout")
-    return tuple(layout.index(axis) for axis in "NCHW")
 
 
 _ACTIVATIONS = {
@@ -262,12 +212,12 @@ _ACTIVATIONS = {
     "tanh": "tanh",
 }
 _BINARY = {"add": "add", "multiply": "mul", "subtract": "sub"}
-_GLOBAL_POOLS = [f"nn.{a}_{b}_pool2d" for a in ("global", "adaptive") for b in ("avg", "max")]
+_POOLS = [f"nn.{a}{b}_pool2d" for a in ("", "global_", "adaptive_") for b in ("avg", "max")]
 _READERS: dict[str, Callable[[Node, Chain], Layer]] = {
     "nn.conv2d": _convolution,
     **dict.fromkeys(("nn.dense", "nn.matmul", "nn.batch_matmul"), _product),
-    **dict.fromkeys(("nn.max_pool2d", "nn.avg_pool2d"), _pool),
-    **dict.fromkeys((*_GLOBAL_POOLS, "mean"), _global_pool),
+    **dict.fromkeys(_POOLS, _pool),
+    "mean": _mean,
     **dict.fromkeys(("nn.softmax", "nn.log_softmax"), _softmax),
     **dict.fromkeys(_ACTIVATIONS, _unary),
     **dict.fromkeys((*_BINARY, "nn.bias_add"), _binary),

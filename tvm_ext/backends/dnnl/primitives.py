@@ -8,6 +8,7 @@ from tvm_ext.backends.dnnl import library as api
 from tvm_ext.backends.dnnl.assembly import Cell, Word
 from tvm_ext.backends.dnnl.program import Program, Tensor, plain_strides
 from tvm_ext.ir.graph import Node
+from tvm_ext.ir.windows import Window
 
 
 class LayerWriter:
@@ -45,24 +46,18 @@ class LayerWriter:
                 return self.program.reshaped(self.operand(layer.data), self.shape)
 
     def _convolution(self, layer: layers.Convolution) -> Tensor:
-        program, window = self.program, layer.window
-        data = program.listed(self.operand(layer.data), window.order)
+        program, found = self.program, layer.geometry
+        data = program.listed(self.operand(layer.data), found.data.axes)
         weight, weight_dims = self._grouped_weight(layer)
-        channels = self.shape[window.order[1]]
-        geometry = (
-            window.strides,
-            [step - 1 for step in layer.dilation],
-            window.padding[:2],
-            window.padding[2:],
-        )
+        strides, _, *geometry = self._geometry(found.window)
         plan = self._plan(
             "convolution_forward",
             *(api.INFERENCE, api.DIRECT),
-            program.undecided([data.shape[axis] for axis in window.order]),
+            program.undecided(found.data.extents),
             program.undecided(weight_dims),
-            program.plain([channels]) if layer.epilogue.bias else 0,
-            program.undecided([self.shape[axis] for axis in window.order]),
-            *map(program.module.words, geometry),
+            program.plain([found.result.channels]) if layer.epilogue.bias else 0,
+            program.undecided(found.result.extents),
+            *(strides, *geometry),
             epilogue=layer.epilogue,
         )
         residual = self.operand(layer.epilogue.residual) if layer.epilogue.residual else None
@@ -70,14 +65,13 @@ class LayerWriter:
 
     def _grouped_weight(self, layer: layers.Convolution) -> tuple[Tensor, list[int]]:
         """The weight, described as oneDNN lists it: [groups,] outputs, inputs, height, width."""
-        weight = self.operand(layer.weight)
-        all_strides = plain_strides(weight.shape)
-        dims = [weight.shape[axis] for axis in layer.weight_order]
-        strides = [all_strides[axis] for axis in layer.weight_order]
-        if layer.groups > 1:
-            outputs = self.shape[layer.window.order[1]] // layer.groups
-            if dims[0] == layer.groups * outputs:
-                dims[:1], strides[:1] = [layer.groups, outputs], [strides[0] * outputs, strides[0]]
+        weight, found = self.operand(layer.weight), layer.geometry
+        dims = list(found.weight.extents)
+        strides = [plain_strides(weight.shape)[axis] for axis in found.weight.axes]
+        if found.groups > 1:
+            outputs = found.result.channels // found.groups
+            if found.is_regular:
+                dims[:1], strides[:1] = [found.groups, outputs], [strides[0] * outputs, strides[0]]
             else:  # depthwise, written as (channels, multiplier)
                 dims[2:2], strides[2:2] = [1], [1]
         weight = self.program.reshaped(weight, weight.shape)
@@ -144,19 +138,18 @@ class LayerWriter:
         return result
 
     def _pool(self, layer: layers.Pool) -> Tensor:
-        program, window = self.program, layer.window
-        data = program.listed(self.operand(layer.data), window.order)
+        program, order = self.program, layer.order
+        data = program.listed(self.operand(layer.data), order)
         shape = self.shape
         if len(shape) != 4:  # a mean that drops its axes
-            shape = tuple(1 if i in window.order[2:] else e for i, e in enumerate(data.shape))
-        geometry = window.strides, layer.size, (0, 0), window.padding[:2], window.padding[2:]
+            shape = tuple(1 if i in order[2:] else e for i, e in enumerate(data.shape))
         plan = self._plan(
             "pooling_forward",
             *(api.INFERENCE, api.POOLING[layer.algorithm], data.descriptor),
-            program.undecided([shape[axis] for axis in window.order]),
-            *map(program.module.words, geometry),
+            program.undecided([shape[axis] for axis in order]),
+            *self._geometry(layer.window),
         )
-        result = program.new(shape, window.order, program.chosen(plan, api.DST))
+        result = program.new(shape, order, program.chosen(plan, api.DST))
         program.execute(plan, {api.SRC: data, api.DST: result})
         return result if shape == self.shape else program.reshaped(result, self.shape)
 
@@ -212,6 +205,11 @@ class LayerWriter:
         return program.create(
             f"dnnl_{name}_primitive_desc_create", program.engine, *arguments, attributes
         )
+
+    def _geometry(self, window: Window) -> list[str]:
+        """The strides, the kernel, the gaps between its taps, and the pads before and after."""
+        axes = [(a.stride, a.taps, a.dilation - 1, a.before, a.after) for a in window]
+        return [self.program.module.words(field) for field in zip(*axes, strict=True)]
 
     def _plain(self, node: Node) -> Tensor:
         return self.program.reshaped(self.operand(node), node.tensor.shape)

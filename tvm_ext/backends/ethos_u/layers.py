@@ -9,17 +9,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import tflite
 
-from tvm_ext.backends.backend import (
-    RESHAPES,
-    Chain,
-    Unsupported,
-    four_sided,
-    is_per_channel,
-    require,
-    static_tensor,
-)
+from tvm_ext.backends.backend import RESHAPES, Chain, Unsupported, in_layout, require, static_tensor
+from tvm_ext.ir.convolutions import Convolution, Pool, read_convolution, read_pool
 from tvm_ext.ir.graph import Kind, Node
+from tvm_ext.ir.numpy_math import reduced_axes
 
+Pads = tuple[tuple[int, int], ...]
 FULL_RANGE = (-128, 127)
 _RANKS = range(1, 5)
 _MAX_WEIGHT_SUM = 127 * 65536
@@ -45,7 +40,7 @@ class Layer:
     result: Quantization | None = None  # None for that of the first operand
     options: Mapping[str, int | float] = field(default_factory=dict)
     bounds: tuple[int, int] = FULL_RANGE
-    padding: tuple[tuple[int, int], ...] = ()  # for each axis, by a PAD in front of the operator
+    padding: Pads = ()  # for each axis, by a PAD in front of the operator
     padding_value: int | None = None  # must be the zero point, if given
 
 
@@ -65,21 +60,18 @@ def read_layer(node: Node, taken: Collection[Node] = ()) -> tuple[Layer, list[No
 
 
 def _convolution(node: Node, chain: Chain) -> Layer:
-    attrs, data = node.attrs, node.inputs[0]
-    _require_image(data, attrs["data_layout"], attrs["out_layout"])
-    layout, groups = attrs["kernel_layout"], attrs["groups"]
-    require(sorted(layout) == sorted("OHWI"), f"its weights are in {layout}")
-    weight = _weight(node).transpose([layout.index(axis) for axis in "OHWI"])
-    size, channels = weight.shape[1:3], node.tensor.shape[3]
-    options, padding = _window(node, size, attrs["dilation"])
-    options |= {"DilationHFactor": attrs["dilation"][0], "DilationWFactor": attrs["dilation"][1]}
-    if groups == 1:
+    found = in_layout(read_convolution(node), "NHWC")
+    weight = _weight(node).transpose(found.weight.axes).transpose(0, 2, 3, 1)
+    (rows, columns), channels = found.window, found.result.channels
+    options, padding = _window(found)
+    options |= {"DilationHFactor": rows.dilation, "DilationWFactor": columns.dilation}
+    if found.groups == 1:
         operator, axis = "CONV_2D", 0
     else:
-        require(groups == data.tensor.shape[3], "it is grouped, and not depthwise")
+        require(found.groups == found.data.channels, "it is grouped, and not depthwise")
         operator, axis = "DEPTHWISE_CONV_2D", 3
-        weight = weight.transpose(1, 2, 0, 3).reshape(1, *size, channels)
-        options["DepthMultiplier"] = channels // groups
+        weight = weight.transpose(1, 2, 0, 3).reshape(1, rows.taps, columns.taps, channels)
+        options["DepthMultiplier"] = channels // found.groups
     operands, result = _product(node, chain, weight, axis)
     return Layer(operator, operands, result, options, padding=padding)
 
@@ -107,13 +99,9 @@ def _product(
 
     bias = np.zeros(channels, "int32")
     if add := chain.next("nn.bias_add", "add"):
-        other = chain.other_operand(add)
-        bias = _constant(other, "its bias").ravel()
-        if add.op == "add":
-            on_channels = bias.size == 1 or is_per_channel(other.tensor, node.tensor, rank - 1)
-        else:
-            on_channels = add.attrs["axis"] % rank == rank - 1
-        require(on_channels and add.type == node.type, "its bias is not along the channels")
+        bias = _constant(chain.other_operand(add), "its bias").ravel()
+        is_scalar = bias.size == 1 and add.type == node.type
+        require(is_scalar or chain.is_bias(add, rank - 1), "its bias is not along the channels")
         bias = np.broadcast_to(bias, channels)
         chain.nodes.append(add)
 
@@ -136,38 +124,30 @@ def _product(
     return operands, _quantization(*requantize.inputs[3:])
 
 
-def _window(
-    node: Node, size: tuple[int, ...], dilation: tuple[int, ...] = (1, 1)
-) -> tuple[dict[str, int | float], tuple[tuple[int, int], ...]]:
+def _window(found: Convolution | Pool) -> tuple[dict[str, int | float], Pads]:
     """The options of a window, and its padding if that is neither VALID nor SAME."""
-    strides, (top, left, bottom, right) = node.attrs["strides"], four_sided(node.attrs["padding"])
-    require(min(top, left, bottom, right) >= 0, "its padding is negative")
-    same = []
-    for extent, taps, gap, stride in zip(
-        node.inputs[0].tensor.shape[1:3], size, dilation, strides, strict=True
-    ):
-        total = max((extent - 1) // stride * stride + (taps - 1) * gap + 1 - extent, 0)
-        same.append((total // 2, total - total // 2))
-    asked = [(top, bottom), (left, right)]
-    is_padded = any((top, left, bottom, right))
-    mode = tflite.Padding.SAME if is_padded and asked == same else tflite.Padding.VALID
-    options = {"Padding": mode, "StrideH": strides[0], "StrideW": strides[1]}
-    return options, ((0, 0), *asked, (0, 0)) if is_padded and asked != same else ()
+    require(found.data.extents[0] == 1, "its batch is not 1")
+    window, is_padded = found.window, any(found.window.padding)
+    is_same = is_padded and all(axis == axis.same() for axis in window)
+    mode = tflite.Padding.SAME if is_same else tflite.Padding.VALID
+    options = {"Padding": mode, "StrideH": window.rows.stride, "StrideW": window.columns.stride}
+    pads = ((0, 0), *((axis.before, axis.after) for axis in window), (0, 0))
+    return options, pads if is_padded and not is_same else ()
 
 
-def _pool(pool: Node, data: Operand) -> Layer:
-    attrs, size = pool.attrs, pool.attrs["pool_size"]
-    _require_image(pool.inputs[0], attrs["layout"], attrs["out_layout"])
-    require(set(attrs["dilation"]) == {1} and not attrs["ceil_mode"], "dilation or ceil_mode")
-    require(size[0] <= 256 and size[0] * size[1] <= 65536, "its window is too large")
-    options, padding = _window(pool, size)
+def _pool(node: Node, data: Operand) -> Layer:
+    found = in_layout(read_pool(node), "NHWC")
+    rows, columns = window = found.window
+    is_plain = rows.dilation == columns.dilation == 1 and not node.attrs["ceil_mode"]
+    require(is_plain, "dilation or ceil_mode")
+    require(rows.taps <= 256 and window.taps <= 65536, "its window is too large")
+    options, padding = _window(found)
     require(not padding, "its padding is neither SAME nor VALID")
-    is_average = "avg" in str(pool.op)
-    if is_average and options["Padding"] == tflite.Padding.SAME:
-        require(not attrs["count_include_pad"], "it counts its padding")
-        require(max(size) <= 8, "a padded average has at most 8x8 taps")
-    options |= {"FilterHeight": size[0], "FilterWidth": size[1]}
-    return Layer("AVERAGE_POOL_2D" if is_average else "MAX_POOL_2D", (data,), options=options)
+    if found.is_average and any(window.padding):
+        require(not found.counts_padding, "it counts its padding")
+        require(max(window.kernel) <= 8, "a padded average has at most 8x8 taps")
+    options |= {"FilterHeight": rows.taps, "FilterWidth": columns.taps}
+    return Layer("AVERAGE_POOL_2D" if found.is_average else "MAX_POOL_2D", (data,), options=options)
 
 
 def _average_pool(node: Node, _: Chain) -> Layer:
@@ -185,9 +165,8 @@ def _widened(node: Node, chain: Chain) -> Layer:
     if inner.op == "nn.avg_pool2d":
         _follow(chain, "cast")
         return _pool(inner, Operand(data))
-    rank = len(data.tensor.shape)
-    axes = sorted({axis % rank for axis in inner.attrs["axis"] or ()})
-    require(axes and not inner.attrs["exclude"], "its axes are not listed")
+    axes = reduced_axes(inner.attrs, len(data.tensor.shape))
+    require(inner.attrs["axis"] and not inner.attrs["exclude"], "its axes are not listed")
     rescale = _follow(chain, "qnn.requantize")
     operands = Operand(data, _quantization(*rescale.inputs[1:3])), Operand(np.array(axes, "int32"))
     result = _quantization(*rescale.inputs[3:])
@@ -255,11 +234,6 @@ def _follow(chain: Chain, op: str) -> Node:
         raise Unsupported(f"its result does not go to {op} alone")
     chain.nodes.append(user)
     return user
-
-
-def _require_image(data: Node, layout: str, out_layout: str) -> None:
-    require(layout == "NHWC" and out_layout in ("", layout), f"its layout is {layout}, not NHWC")
-    require(data.tensor.shape[0] == 1, "its batch is not 1")
 
 
 def _constant(node: Node, what: str) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import re
 
+from tvm_ext.ir.convolutions import read_pool
 from tvm_ext.layout.dataflow import Operation
 from tvm_ext.layout.layouts import Layout, letters_of
 from tvm_ext.layout.terms import Placed, Term
@@ -69,9 +70,10 @@ def spatial(op: Operation) -> Relation | Refusal:
 
 
 def _keeps_zeros(op: Operation) -> bool:
-    attrs = op.attrs
-    if "max" not in op.name or "pool_size" not in attrs:
-        return op.name != "qnn.avg_pool2d" and not attrs.get("extrapolation_value")
+    if "max" not in op.name or "pool_size" not in op.attrs:
+        return op.name != "qnn.avg_pool2d" and not op.attrs.get("extrapolation_value")
     # The maximum of a window that lies wholly outside the image is the lowest number.
-    overhang = max(attrs["padding"]) + (max(attrs["strides"]) - 1 if attrs["ceil_mode"] else 0)
-    return overhang < min(attrs["pool_size"]) and max(attrs["dilation"]) == 1
+    pool = read_pool(op.node)
+    return pool is not None and all(
+        axis.dilation == 1 and max(axis.before, axis.overhang) < axis.taps for axis in pool.window
+    )

@@ -1,38 +1,39 @@
 """Convolutions and pools."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 from tvm import relay
 
 from tvm_ext.frontend import arrays
-from tvm_ext.frontend.convolutions import convolve, convolve_transposed, with_bias
+from tvm_ext.frontend.convolutions import (
+    convolve,
+    convolve_transposed,
+    sliding_attrs,
+    stated_window,
+    with_bias,
+)
 from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.node import Node, converts
 from tvm_ext.frontend.tensor import Tensor, emit
-from tvm_ext.frontend.windows import Window
+from tvm_ext.ir.windows import Axis, Window
 
-_AUTO_PAD = {name: name for name in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")} | {
-    "": "NOTSET"
-}
+_HAS_PADS = {"": True, "NOTSET": True, "VALID": False, "SAME_UPPER": False, "SAME_LOWER": False}
 
 
 def _plain_window(node: Node, x: Tensor, kernel: Sequence[int]) -> Window:
     rank = x.rank - 2
     if not 1 <= rank <= 3:
         raise Unsupported(f"{rank} spatial axes are not supported")
-    explicit = node.choice("auto_pad", _AUTO_PAD, "") == "NOTSET"
-    pads = (explicit and node.get("pads")) or [0] * 2 * rank
+    pads = (node.choice("auto_pad", _HAS_PADS, "") and node.get("pads")) or [0] * 2 * rank
     strides, dilations = (node.get(name) or [1] * rank for name in ("strides", "dilations"))
-    return Window(x.shape[2:], kernel, strides, dilations, pads[:rank], pads[rank:])
+    return stated_window(x.shape[2:], kernel, strides, dilations, pads)
 
 
 def window_of(node: Node, x: Tensor, kernel: Sequence[int]) -> Window:
     window = _plain_window(node, x, kernel)
     if node.get("auto_pad", "").startswith("SAME"):
-        return window.same(odd_pad_first=node["auto_pad"] == "SAME_LOWER")
+        return Window(axis.same(odd_pad_first=node["auto_pad"] == "SAME_LOWER") for axis in window)
     return window
 
 
@@ -43,28 +44,36 @@ def conv(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
 
 @converts("ConvTranspose")
 def conv_transpose(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    window = _plain_window(node, x, weight.shape[2:])
-    image, strides, reach = map(np.array, (window.image, window.strides, window.reach))
-    extra = np.array(node.get("output_padding") or 0)
-    before, after = np.array(window.before), np.array(window.after)
-    if "output_shape" in node.attrs or node["auto_pad"].startswith("SAME"):
-        wanted = node.get("output_shape", image * strides)[-len(image) :]
-        total = strides * (image - 1) + extra + reach - wanted
-        before = np.maximum(total + (node["auto_pad"] != "SAME_UPPER"), 0) // 2
-        after = total - before
-    window = replace(window, before=before.tolist(), after=(after - extra).tolist())
-    return with_bias(convolve_transposed(x, weight, window, node["group"]), bias)
+    window, forward = _plain_window(node, x, weight.shape[2:]), []
+    extras = node.get("output_padding") or [0] * len(window)
+    wanted = node.get("output_shape", [a.size * a.stride for a in window])[-len(window) :]
+    for axis, extra, size in zip(window, extras, wanted, strict=True):
+        whole = axis.span(axis.size) + extra
+        if "output_shape" in node.attrs or node["auto_pad"].startswith("SAME"):
+            before = max(whole - size + (node["auto_pad"] != "SAME_UPPER"), 0) // 2
+            forward.append(replace(axis, size=size, before=before))
+        else:
+            forward.append(replace(axis, size=whole - axis.before - axis.after))
+    return with_bias(convolve_transposed(x, weight, Window(forward), node["group"]), bias)
 
 
 def _pool(kind: str, x: Tensor, window: Window, **attrs: bool) -> Tensor:
     if x.rank == 3:
         return arrays.squeeze(_pool(kind, arrays.unsqueeze(x, [2]), window.as_2d(), **attrs), [2])
-    return emit(getattr(relay.nn, f"{kind}_pool{x.rank - 2}d"), x, **window.pool_attrs, **attrs)
+    build = getattr(relay.nn, f"{kind}_pool{x.rank - 2}d")
+    return emit(build, x, **sliding_attrs(window, "pool_size"), **attrs)
 
 
 def _pool_window(node: Node, x: Tensor) -> Window:
     window = window_of(node, x, node["kernel_shape"])
-    return window.ceiled() if node.get("ceil_mode") else window
+    return Window(map(_ceiled, window)) if node.get("ceil_mode") else window
+
+
+def _ceiled(axis: Axis) -> Axis:
+    """Padded further, for a last partial window unless that would start in the padding."""
+    outputs = axis.padded(axis.before, axis.after + axis.stride - 1).outputs
+    outputs -= axis.source(outputs - 1) >= axis.size
+    return axis.padded(axis.before, max(replace(axis, outputs=outputs).overhang, 0))
 
 
 @converts("MaxPool")
@@ -76,13 +85,14 @@ def max_pool(node: Node, x: Tensor) -> Tensor:
 def average_pool(node: Node, x: Tensor) -> Tensor:
     stated, window = window_of(node, x, node["kernel_shape"]), _pool_window(node, x)
     counted = bool(node.get("count_include_pad"))
-    overhang = np.maximum(np.subtract(window.after, stated.after), 0).tolist()
-    if counted and any(overhang):  # the stated pads count, but what ceil_mode adds does not
-        if max(window.dilations) > 1:  # ONNX Runtime and the standard's own test disagree here
+    pads = [(a.before, min(a.after, b.after)) for a, b in zip(window, stated, strict=True)]
+    added = [a.after - after for a, (_, after) in zip(window, pads, strict=True)]
+    if counted and any(added):  # the stated pads count, but what ceil_mode adds does not
+        if any(a.dilation > 1 for a in window):  # ONNX Runtime and the standard's test disagree
             raise Unsupported("ceil_mode with count_include_pad and dilations is not supported")
-        after = np.minimum(window.after, stated.after).tolist()
-        x = arrays.pad(x, [(0, 0), (0, 0), *zip(window.before, after, strict=True)])
-        window = replace(window, image=x.shape[2:], before=[0] * len(after), after=overhang)
+        x = arrays.pad(x, [(0, 0), (0, 0), *pads])
+        strides = [a.stride for a in window]
+        window = Window.over(x.shape[2:], window.kernel, strides, padding=[0] * len(added) + added)
         counted = False
     return _pool("avg", x, window, count_include_pad=counted)
 
@@ -94,7 +104,7 @@ def lp_pool(node: Node, x: Tensor) -> Tensor:
         sums = emit(relay.sum, powers, list(range(2, x.rank)), keepdims=True)
     else:
         window = _pool_window(node, x)
-        sums = _pool("avg", powers, window, count_include_pad=True) * math.prod(window.kernel)
+        sums = _pool("avg", powers, window, count_include_pad=True) * window.taps
     return emit(relay.power, sums, x.like(1 / node["p"]))
 
 

@@ -1,7 +1,6 @@
 """Convolutions, dense layers, pools and resizing: float, hybrid and 8-bit."""
 
 import struct
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,27 +8,33 @@ import tflite
 from tvm import relay
 
 from tvm_ext.frontend import arrays, resampling
-from tvm_ext.frontend.convolutions import convolve_transposed, with_bias
+from tvm_ext.frontend.convolutions import (
+    convolve_transposed,
+    sliding_attrs,
+    stated_window,
+    with_bias,
+)
 from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_tflite import scales
 from tvm_ext.frontend.from_tflite.storage import Operator
 from tvm_ext.frontend.from_tflite.table import QUANTIZED, REAL, SELECTING, converts
 from tvm_ext.frontend.tensor import Tensor, emit
-from tvm_ext.frontend.windows import Window
+from tvm_ext.ir.windows import Axis, Window
 from tvm_ext.support.errors import Error
 from tvm_ext.support.fixed_point import round_half_away
 
 
-def _window(op: Operator, x: Tensor, kernel: tuple[int, ...]) -> Window:
+def _window(op: Operator, sizes: tuple[int, ...], kernel: tuple[int, ...]) -> Window:
     strides = op.option("StrideH"), op.option("StrideW")
     dilations = op.option("DilationHFactor", 1), op.option("DilationWFactor", 1)
-    window = Window(x.shape[1:-1], kernel, strides, dilations, (0, 0), (0, 0))
-    return window.same() if op.option("Padding") == tflite.Padding.SAME else window
+    window = stated_window(sizes, kernel, strides, dilations, (0, 0, 0, 0))
+    return Window(map(Axis.same, window)) if op.option("Padding") == tflite.Padding.SAME else window
 
 
 def _convolution(op: Operator, x: Tensor, weight: Tensor) -> tuple[Tensor, dict[str, Any]]:
     """The weight and the attributes as Relay's convolutions take them."""
-    attrs = {**_window(op, x, weight.shape[1:-1]).convolution_attrs, "data_layout": "NHWC"}
+    window = _window(op, x.shape[1:-1], weight.shape[1:-1])
+    attrs = {**sliding_attrs(window, "kernel_size"), "data_layout": "NHWC"}
     depth = x.shape[3]
     if op.name == "CONV_2D":
         channels, groups = weight.shape[0], depth // weight.shape[3]
@@ -131,7 +136,7 @@ def transpose_convolution(
     op: Operator, shape: Tensor, weight: Tensor, x: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     _, height, width, _ = shape.ints()
-    forward = _window(op, Tensor(None, (1, height, width, 1), x.dtype), weight.shape[1:-1])
+    forward = _window(op, (height, width), weight.shape[1:-1])
     return scales.fused(op, _transposed(x, weight, bias, forward))
 
 
@@ -145,22 +150,18 @@ def mediapipe_transpose_convolution(
     same = padding == 1  # this enumeration starts with "unknown"
     cut = np.maximum(kernel - (image - 1) % strides - 1, 0) if same else 0 * image
     size = strides * (image - 1) + kernel - cut
-    fields = size, kernel, strides, np.ones(2, int), cut // 2, cut - cut // 2
-    return _transposed(x, weight, bias, Window(*(field.tolist() for field in fields)))
+    fields = size, kernel, strides, np.ones(2, int), np.append(cut // 2, cut - cut // 2)
+    return _transposed(x, weight, bias, stated_window(*(field.tolist() for field in fields)))
 
 
 def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None, forward: Window) -> Tensor:
-    """The transpose of the convolution whose window is `forward`."""
-    full = np.multiply(forward.strides, np.subtract(x.shape[1:3], 1)) + forward.kernel
-    after = (full - forward.before - forward.image).tolist()
-    window = replace(forward, image=x.shape[1:3], after=after)
-    result = convolve_transposed(x.transpose(0, 3, 1, 2), weight.transpose(3, 0, 1, 2), window)
+    result = convolve_transposed(x.transpose(0, 3, 1, 2), weight.transpose(3, 0, 1, 2), forward)
     return with_bias(result.transpose(0, 2, 3, 1), bias, 3)
 
 
 def _pool_attrs(op: Operator, x: Tensor) -> dict[str, Any]:
     kernel = op.option("FilterHeight"), op.option("FilterWidth")
-    return {**_window(op, x, kernel).pool_attrs, "layout": "NHWC"}
+    return {**sliding_attrs(_window(op, x.shape[1:-1], kernel), "pool_size"), "layout": "NHWC"}
 
 
 @converts(SELECTING, "MAX_POOL_2D")
