@@ -220,7 +220,8 @@ class SlidingMatcher(Matcher):
         group = self.groups.by_exit.get(node)
         after: Contracting | None = None
         if isinstance(group, Contracting) and self._may_follow(group):
-            group, after = self.groups.producer(group), group
+            after = group
+            group = self.groups.producer(after)
         if not isinstance(group, Windowed):
             return
         before = self.groups.producer(group)
