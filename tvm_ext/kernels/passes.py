@@ -44,13 +44,6 @@ def lower(
     return code.function(f"{kernel.kind}_{digest[:10]}")
 
 
-def operand_types(fused: Fused) -> tuple[TensorType, ...]:
-    return tuple(
-        node.tensor if stored_value(node) is None else TensorType(node.tensor.shape, "int32")
-        for node in fused.operands.nodes
-    )
-
-
 class _Selection:
     def __init__(self, choose: Chooser | None) -> None:
         self.choose = choose
@@ -80,7 +73,7 @@ class _Selection:
         return next((option for option in (best, *options) if option.packing == packing), best)
 
     def _call(self, node: Node, fused: Fused, operands: list[relay.Expr]) -> relay.Expr:
-        kernel, schedule, types = fused.kernel, self._schedule(fused), operand_types(fused)
+        kernel, schedule, types = fused.kernel, self._schedule(fused), fused.operand_types
         packed = kernel.pack([weights() for _, weights in fused.weights], schedule)
         key = (kernel, schedule, types, node.tensor)
         if key not in self.functions:
@@ -88,9 +81,8 @@ class _Selection:
         function = self.functions[key]
         layers = tuple(dict.fromkeys(filter(None, (n.layer for n in fused.operands.computed))))
         overwritable = _overwritable(fused, schedule, node.tensor)
-        call = KernelCall(
-            str(function.attrs["global_symbol"]), function, node.tensor, overwritable, layers
-        )
+        name = str(function.attrs["global_symbol"])
+        call = KernelCall(name, function, node.tensor, overwritable, layers)
         return call.on([*operands, *map(constant, packed)], node.expr.span)
 
 

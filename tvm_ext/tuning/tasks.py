@@ -9,7 +9,6 @@ from tvm_ext.ir.graph import Graph, Kind, Node, TensorType
 from tvm_ext.kernels import Cpu
 from tvm_ext.kernels.kernel import Schedule, schedules_of
 from tvm_ext.kernels.library import MATCHERS
-from tvm_ext.kernels.passes import operand_types
 from tvm_ext.kernels.select.assignment import assign_kernels
 from tvm_ext.kernels.select.matcher import Fused
 from tvm_ext.tuning.kernel_job import Problem
@@ -68,7 +67,7 @@ def tasks_of(mod: tvm.IRModule, cpu: Cpu, threads: int) -> list[Task]:
 
 
 def _problem(node: Node, fused: Fused, others_bytes: int) -> Problem:
-    types = operand_types(fused)
+    types = fused.operand_types
     constants = {
         number: operand.value.astype(types[number].dtype)
         for number, operand in enumerate(fused.operands.nodes)

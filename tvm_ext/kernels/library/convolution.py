@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -13,9 +12,9 @@ from tvm_ext.kernels.emit.code import Tasks
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import ceil_div, least
 from tvm_ext.kernels.emit.view import Place
-from tvm_ext.kernels.kernel import Kernel, Schedule, imbalance, result_workload
+from tvm_ext.kernels.kernel import Schedule, imbalance
 from tvm_ext.kernels.loops import winograd
-from tvm_ext.kernels.loops.contraction import Contraction
+from tvm_ext.kernels.loops.contraction import ContractionKernel
 from tvm_ext.kernels.loops.feed import Feed
 from tvm_ext.kernels.loops.tile import tiles
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
@@ -25,11 +24,7 @@ from tvm_ext.kernels.select.matcher import CHEAP_STEPS, Draft, Fused, Matcher, P
 
 
 @dataclass(frozen=True)
-class Convolution(Kernel):
-    contraction: Contraction
-    data: Formula
-    epilogue: Formula
-
+class Convolution(ContractionKernel):
     @property
     def kind(self) -> str:
         return "conv2d"
@@ -37,10 +32,6 @@ class Convolution(Kernel):
     @property
     def cycles(self) -> float:
         return self.contraction.batch * self.contraction.cycles
-
-    def workload(self) -> dict[str, Any]:
-        own = {"batch": self.contraction.batch, "input": self.data.operators}
-        return own | self.contraction.workload() | result_workload(self.epilogue)
 
     def schedules(self) -> list[Schedule]:
         options = self._direct() + winograd.options(self.cpu, self.contraction)
@@ -76,8 +67,7 @@ class Convolution(Kernel):
     def emit(self, arguments: Arguments, schedule: Schedule) -> None:
         with arguments.code.threads(self.is_parallel) as tasks:
             if schedule.winograd:
-                formulas = self.data, self.epilogue
-                winograd.Loops(arguments, schedule, self.contraction, *formulas).emit(tasks)
+                winograd.Loops(self, arguments, schedule).emit(tasks)
             else:
                 self._emit_direct(arguments, schedule, tasks)
 

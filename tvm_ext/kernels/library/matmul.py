@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -15,8 +14,8 @@ from tvm_ext.kernels.emit.indices import Index, ceil_div, least
 from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import resized
 from tvm_ext.kernels.emit.view import Place, View
-from tvm_ext.kernels.kernel import Kernel, Schedule, imbalance, result_workload
-from tvm_ext.kernels.loops.contraction import Contraction
+from tvm_ext.kernels.kernel import Schedule, imbalance
+from tvm_ext.kernels.loops.contraction import ContractionKernel
 from tvm_ext.kernels.loops.feed import Feed
 from tvm_ext.kernels.loops.tile import tiles
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
@@ -27,12 +26,9 @@ _L1_SET_BYTES, _L1_WAYS = 4096, 8
 
 
 @dataclass(frozen=True)
-class Matmul(Kernel):
+class Matmul(ContractionKernel):
     """The contraction's window is one row, with a column for each row of the product."""
 
-    contraction: Contraction
-    data: Formula
-    epilogue: Formula
     units: int | None = None  # the result is (batch, rows, units); None if it is packed
     right: Formula | None = None  # the other factor as (batch, depth, units), unless constant
 
@@ -52,10 +48,6 @@ class Matmul(Kernel):
     def cycles(self) -> float:
         c = self.contraction
         return c.batch * max(c.cycles, c.weight_bytes / 16)
-
-    def workload(self) -> dict[str, Any]:
-        own = {"batch": self.contraction.batch, "input": self.data.operators}
-        return own | self.contraction.workload() | result_workload(self.epilogue)
 
     def schedules(self) -> list[Schedule]:
         c, cpu = self.contraction, self.cpu

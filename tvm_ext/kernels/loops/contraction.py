@@ -21,6 +21,7 @@ from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import Value
 from tvm_ext.kernels.emit.view import Shape, View
 from tvm_ext.kernels.isa.product import Product
+from tvm_ext.kernels.kernel import Kernel, result_workload
 from tvm_ext.kernels.loops.window import live_taps, row_tiles, window_workload
 
 _COLUMN, _INNER = 3, 4
@@ -225,3 +226,16 @@ class Contraction:
                         )
             for pixel, vector, total in sums.drain(cost):
                 yield first + vector, x + pixel, total
+
+
+@dataclass(frozen=True)
+class ContractionKernel(Kernel):
+    """One contraction, between a formula for its input and one for its result."""
+
+    contraction: Contraction
+    data: Formula
+    epilogue: Formula
+
+    def workload(self) -> dict[str, Any]:
+        own = {"batch": self.contraction.batch, "input": self.data.operators}
+        return own | self.contraction.workload() | result_workload(self.epilogue)

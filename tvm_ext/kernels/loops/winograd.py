@@ -14,14 +14,13 @@ from tvm import tir
 from tvm_ext.ir.windows import Axis, Window
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.code import LINE_BYTES, Code, Tasks
-from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, digits_of, greatest, least
 from tvm_ext.kernels.emit.sums import UNROLLED_EPILOGUE_COST
 from tvm_ext.kernels.emit.vectors import Value, literal, vector_type
 from tvm_ext.kernels.emit.view import Place, View
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.kernel import Schedule, imbalance
-from tvm_ext.kernels.loops.contraction import Contraction, Source
+from tvm_ext.kernels.loops.contraction import Contraction, ContractionKernel, Source
 from tvm_ext.kernels.loops.tile import tiles
 from tvm_ext.kernels.loops.toom_cook import POINTS, collapse, expand, matrices
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
@@ -87,12 +86,10 @@ class _Planes:
 
 
 class Loops:
-    def __init__(
-        self, arguments: Arguments, schedule: Schedule, c: Contraction, data: Formula,
-        epilogue: Formula,
-    ) -> None:  # fmt: skip
+    def __init__(self, kernel: ContractionKernel, arguments: Arguments, schedule: Schedule) -> None:
         self.arguments, self.code, self.schedule = arguments, arguments.code, schedule
-        self.contraction, self.data, self.epilogue = c, data, epilogue
+        c = self.contraction = kernel.contraction
+        self.data, self.epilogue = kernel.data, kernel.epilogue
         self.m, self.band = schedule.winograd, schedule.band
         self.chunks, points = ceil_div(c.channels, c.lanes), (self.m + 2) ** 2
         self.inputs = _Planes(self.code, points, self.chunks * self.band * c.lanes)

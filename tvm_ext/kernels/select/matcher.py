@@ -4,12 +4,12 @@ import abc
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from tvm_ext.ir.graph import Node
+from tvm_ext.ir.graph import Node, TensorType
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.kernel import Kernel
 from tvm_ext.kernels.loops.contraction import Contraction
 from tvm_ext.kernels.select.anchors import Contracting, Group, Weights, factor_moves
-from tvm_ext.kernels.select.formulas import Declined, Operands
+from tvm_ext.kernels.select.formulas import Declined, Operands, stored_value
 from tvm_ext.kernels.select.groups import Groups, widening
 
 CHEAP_STEPS = 3  # of an input formula that is evaluated for each tap
@@ -22,6 +22,13 @@ class Fused:
     kernel: Kernel
     operands: Operands
     weights: tuple[tuple[Node, Weights], ...] = ()  # each with the constant that it comes from
+
+    @property
+    def operand_types(self) -> tuple[TensorType, ...]:
+        return tuple(
+            node.tensor if stored_value(node) is None else TensorType(node.tensor.shape, "int32")
+            for node in self.operands.nodes
+        )
 
 
 Proposal = Callable[[], Fused]  # may raise Declined
