@@ -10,7 +10,7 @@ from tvm.relay.backend import Executor, Runtime
 from tvm.relay.backend.executor_factory import ExecutorFactoryModule
 from tvm.target import Target
 
-from tvm_ext.codegen import build_with_stock, compile_library
+from tvm_ext.codegen import build_with_stock, compile_library, reason_for_stock_build
 from tvm_ext.ir.depth import require_compilable_depth, require_rewritable_depth
 from tvm_ext.ir.modules import Arrays, as_module, bind
 from tvm_ext.ir.passes import PREFIX, typed
@@ -83,10 +83,10 @@ def build(
         "mod_name": mod_name,
         "memory_limit_bytes": memory_limit_bytes,
     }
-    links_weights = "link-params" in executor and executor["link-params"]
     with explained(f"cannot compile for {target}", "Check that TVM supports the operator there."):
-        if cpu is None or executor.name != "graph" or runtime.name != "cpp" or links_weights:
-            return build_with_stock(mod, target, **options)
+        if reason := reason_for_stock_build(cpu is not None, executor, runtime):
+            return build_with_stock(mod, target, reason, **options)
+        assert cpu is not None
         release_dead_weights()
         mod = _run("Kernels", [SelectKernels(cpu, tuned.choose)], mod)
         release_dead_weights()

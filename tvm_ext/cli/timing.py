@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from collections.abc import Mapping, Sequence
 
@@ -9,6 +10,7 @@ import numpy as np
 import tvm
 
 from tvm_ext.cli.library import Library
+from tvm_ext.codegen.origin import Origin, backend_name
 from tvm_ext.support.text import counted
 
 _ROUNDS = 5
@@ -40,10 +42,20 @@ def kernel_times(library: Library, inputs: Mapping[str, np.ndarray]) -> list[dic
             "node": index,
             "name": node["name"],
             "seconds": min(c["Duration (us)"]["microseconds"] for c in calls) / 1e6,
+            **_origin(node).to_dict(),
         }
         for (index, node), *calls in zip(nodes, *runs, strict=True)
         if node["attrs"]["func_name"] != "__nop"
     ]
+
+
+def _origin(node: dict) -> Origin:
+    """What a graph alone tells. TVM's kernels are named after what they fuse."""
+    if compiler := node["attrs"].get("Compiler"):
+        return Origin(by=backend_name(compiler))
+    if re.match(r"(tvmgen_\w+_)?fused_", node["name"]):
+        return Origin(by="tvm", reason="a library does not say why; give the model to see that")
+    return Origin()
 
 
 def describe_threads() -> str:

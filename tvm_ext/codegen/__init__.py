@@ -1,6 +1,6 @@
 """From an optimised module to a library: lower, plan, describe, and write an output format."""
 
 from tvm_ext.codegen.library import compile_library
-from tvm_ext.codegen.stock_build import build_with_stock
+from tvm_ext.codegen.stock_build import build_with_stock, reason_for_stock_build
 
-__all__ = ["build_with_stock", "compile_library"]
+__all__ = ["build_with_stock", "compile_library", "reason_for_stock_build"]

@@ -7,6 +7,7 @@ from tvm import relay
 
 from tvm_ext.codegen.bodies import Body
 from tvm_ext.codegen.lowering import Lowered
+from tvm_ext.codegen.origin import Origin
 from tvm_ext.ir.graph import TensorType
 from tvm_ext.memory.program import Compute, Copy, Place, Plan, Role, Storage
 from tvm_ext.support.text import UniqueNames
@@ -26,7 +27,7 @@ class Call:
     """One step: of a kernel's body, an external region, or neither, which copies."""
 
     name: str  # a C identifier, unlike that of any other call or input
-    layers: tuple[str, ...]  # the model's names for what it computes
+    origin: Origin
     inputs: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
     workspaces: tuple[Tensor, ...]
@@ -76,7 +77,7 @@ def describe(lowered: Lowered, plan: Plan) -> Description:
         meant = step if isinstance(step, Copy) else operations[step.name]
         bare = Call(
             names.take(f"copy_{step.name}" if isinstance(step, Copy) else step.name),
-            lowered.layers.get(step.name, ()),
+            lowered.origins.get(step.name, Origin()),
             tuple(map(tensor, step.inputs, meant.inputs)),
             tuple(map(tensor, step.results, meant.results)),
             tuple(map(tensor, step.workspaces, meant.workspaces)),

@@ -1,5 +1,6 @@
 """Legalising and fusing the stock operators of a graph, apart from the finished calls."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import tvm
@@ -8,12 +9,16 @@ from tvm import relay
 from tvm_ext.codegen.fusion_limit import with_fusion_limit
 from tvm_ext.ir import kernel_call
 from tvm_ext.ir.aliases import is_join
-from tvm_ext.ir.graph import Graph, Kind, Node, TensorType
+from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, with_body
+from tvm_ext.ir.kernel_call import left_to_tvm, reason_for_tvm
 from tvm_ext.ir.passes import rewrite_functions, typed
 from tvm_ext.memory.program import ALIGNMENT
 from tvm_ext.support.target import triple
 
 _MATRIX_OPS = ("nn.conv2d", "nn.dense", "nn.matmul", "nn.batch_matmul")
+_NOT_SELECTED = "SelectKernels is off, by disabled_pass or an opt_level below 2"
+_SEALED = "the module has it inside a primitive or composite function"
+_WIDENS = "it widens the operands of an 8-bit product that is TVM's"
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,14 @@ class Fused:
 
     function: relay.Function
     finished: list[Node]
+    legalized: list[str]  # the reasons of the operators that legalisation replaced
+
+    def reason_for(self, calls: list[Node]) -> str:
+        """Why the kernel that fuses these operators is TVM's."""
+        if reasons := _reasons(calls):
+            return "; ".join(reasons)
+        cause = f" of an operator left to it ({'; or '.join(self.legalized)})"
+        return "TVM's legalisation made it" + cause * bool(self.legalized)
 
 
 def callee(mod: tvm.IRModule, call: Node) -> relay.Function:
@@ -52,12 +65,28 @@ def fuse(mod: tvm.IRModule, target: tvm.target.Target) -> Fused:
 
     main = mod["main"]
     body = relay.Tuple([Graph(main.body).rewrite(cut), *arguments])
-    stock = tvm.IRModule.from_expr(relay.Function([*main.params, *results], body))
+    before = Graph(body)
+    function = relay.Function([*main.params, *results], _marked(before, _NOT_SELECTED))
     with target:
-        stock = _legalize(relay.transform.InferType()(stock))
+        stock, after = _legalize(
+            relay.transform.InferType()(tvm.IRModule.from_expr(function)), before
+        )
         stock = typed(rewrite_functions(stock, with_fusion_limit))
         stock = relay.transform.InferType()(relay.transform.FuseOps(_fusion_level())(stock))
-    return Fused(stock["main"], finished)
+    legalized = _reasons(before.calls(), _NOT_SELECTED) - _reasons(after.calls())
+    return Fused(stock["main"], finished, list(legalized))
+
+
+def _reasons(calls: list[Node], default: str | None = None) -> Counter[str]:
+    operators = (call.expr for call in calls if call.op and not call.op.startswith("annotation."))
+    return Counter(filter(None, (reason_for_tvm(operator) or default for operator in operators)))
+
+
+def _marked(graph: Graph, reason: str) -> relay.Expr:
+    """The graph with this reason on each operator that has none."""
+    return graph.rewrite(
+        lambda node, inputs: left_to_tvm(node.with_inputs(inputs), reason) if node.op else None
+    )
 
 
 def _fusion_level() -> int:
@@ -71,6 +100,7 @@ def _prepare(
 ) -> relay.Expr | None:
     if call.op is None:
         function = callee(mod, call)
+        function = with_body(function, _marked(Graph(function.body), _SEALED))
         if "Primitive" in function.attrs:
             return relay.Call(function, inputs, span=call.expr.span)
         return relay.bind(function.body, dict(zip(function.params, inputs, strict=True)))
@@ -80,7 +110,7 @@ def _prepare(
         # Stock's 8-bit x86 kernels saturate on AVX2, and abort LLVM 22 on VNNI.
         narrow = [source.tensor.dtype in ("int8", "uint8") for source in call.inputs]
         if all(narrow):
-            return call.with_inputs([relay.cast(operand, "int16") for operand in inputs])
+            return call.with_inputs([left_to_tvm(relay.cast(x, "int16"), _WIDENS) for x in inputs])
     if is_join(call) and call.inputs[0].kind is Kind.TUPLE and _has_aligned_pieces(call):
         stop = relay.annotation.stop_fusion
         return stop(call.with_inputs([relay.Tuple([stop(piece) for piece in inputs[0].fields])]))
@@ -93,14 +123,15 @@ def _has_aligned_pieces(join: Node) -> bool:
     return all(isinstance(p, TensorType) and p.size_bytes % ALIGNMENT == 0 for p in pieces)
 
 
-def _legalize(stock: tvm.IRModule) -> tvm.IRModule:
-    before = len(Graph(stock["main"].body).calls())
+def _legalize(stock: tvm.IRModule, before: Graph) -> tuple[tvm.IRModule, Graph]:
+    """The legal module, and its graph before constants are folded."""
     for legalize in (
         relay.qnn.transform.CanonicalizeOps(),
         relay.transform.Legalize(),
         relay.transform.SimplifyInference(),
     ):
         stock = relay.transform.InferType()(legalize(stock))
-    if len(Graph(stock["main"].body).calls()) == before:
-        return stock  # FoldConstant compiles each operator that it folds, so it is no free pass
-    return tvm.transform.Sequential([relay.transform.FoldConstant()])(stock)
+    after = Graph(stock["main"].body)
+    if len(after.calls()) != len(before.calls()):  # folding compiles operators, so it is not free
+        stock = tvm.transform.Sequential([relay.transform.FoldConstant()])(stock)
+    return stock, after

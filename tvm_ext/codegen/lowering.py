@@ -15,6 +15,7 @@ from tvm.relay.backend import te_compiler
 from tvm_ext.codegen.bodies import Body, with_shapes
 from tvm_ext.codegen.fusion import callee, fuse
 from tvm_ext.codegen.fusion_limit import is_injective
+from tvm_ext.codegen.origin import Origin
 from tvm_ext.ir import kernel_call
 from tvm_ext.ir.aliases import is_join, view_offsets
 from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, Type, address, read_type
@@ -36,7 +37,7 @@ class Lowered:
     input_names: list[str]
     weights: dict[int, tvm.nd.NDArray]
     callees: dict[str, Body | relay.Function]  # a function is an external region
-    layers: dict[str, tuple[str, ...]]
+    origins: dict[str, Origin]
 
 
 def lower(mod: tvm.IRModule, target: tvm.target.Target) -> Lowered:
@@ -62,18 +63,19 @@ class _StockKernel:
 class _Reader:
     def __init__(self, mod: tvm.IRModule, target: tvm.target.Target) -> None:
         self.mod, self.target = mod, target
+        self.fused = fuse(mod, target)
         self.types: list[TensorType] = []
         self.operations: list[Operation] = []
         self.weights: dict[int, tvm.nd.NDArray] = {}
         self.callees: dict[str, Body | relay.Function] = {}
-        self.layers: dict[str, tuple[str, ...]] = {}
+        self.origins: dict[str, Origin] = {}
         self._names = UniqueNames()
         self._weights_by_checksum: dict[tuple, list[tuple[int, np.ndarray]]] = {}
         self._our_kernels: dict[str, Body] = {}
         self._stock_kernels: dict[int, list[_StockKernel]] = {}  # by structural hash
 
     def read(self) -> Lowered:
-        fused = fuse(self.mod, self.target)
+        fused = self.fused
         names = [str(var.name_hint) for var in self.mod["main"].params]
         parameters = [self._new(read_type(var.checked_type)) for var in fused.function.params]
         graph = Graph(fused.function.body)
@@ -94,7 +96,7 @@ class _Reader:
             outputs=outputs,
             operations=_in_order_of_need(self.operations, outputs),
         )
-        return Lowered(program, self.types, names, self.weights, self.callees, self.layers)
+        return Lowered(program, self.types, names, self.weights, self.callees, self.origins)
 
     def _new(self, value_type: Type) -> Value:
         if isinstance(value_type, tuple):
@@ -106,9 +108,9 @@ class _Reader:
         self.types.append(tensor_type)
         return len(self.types) - 1
 
-    def _name(self, wish: str, layers: Sequence[str]) -> str:
+    def _name(self, wish: str, origin: Origin) -> str:
         name = self._names.take(wish[:_NAME_LIMIT])
-        self.layers[name] = tuple(dict.fromkeys(filter(None, layers)))
+        self.origins[name] = origin
         return name
 
     def _weight(self, constant: Node) -> int:
@@ -146,16 +148,16 @@ class _Reader:
 
     def _view_or_join(self, call: Node, data: Value) -> Value:
         assert call.op is not None
-        result, layers = self._new(call.type), [call.layer]
+        result, origin = self._new(call.type), Origin.of([call.layer])
         if (offsets := view_offsets(call)) is None:
             if not is_join(call):
                 raise Error(f"TVM has no kernel for {call.op}. Remove it from the module.")
-            name = self._name(call.op, layers)
+            name = self._name(call.op, origin)
             self.operations.append(Join(name, tuple(flatten(data)), *flatten(result)))
         else:
             (source,) = flatten(data)
             for offset, part in zip(offsets, flatten(result), strict=True):
-                self.operations.append(View(self._name(call.op, layers), source, offset, part))
+                self.operations.append(View(self._name(call.op, origin), source, offset, part))
         return result
 
     def _fused_call(self, call: Node, inputs: tuple[Value, ...]) -> Value:
@@ -165,7 +167,8 @@ class _Reader:
         if all(view_offsets(inner) is not None or is_join(inner) for inner in calls):
             return self._read_graph(graph, function, inputs)
         wish = "_".join(["fused", *(inner.op or "call" for inner in calls)])
-        name = self._name(wish, [inner.layer for inner in calls])
+        layers = (inner.layer for inner in calls)
+        name = self._name(wish, Origin.of(layers, "tvm", self.fused.reason_for(calls)))
         arguments, result = list(flatten(inputs)), self._new(call.type)
         results = tuple(flatten(result))
         kernel = self._stock_kernel(name, function, calls, arguments, results)
@@ -186,7 +189,7 @@ class _Reader:
             if tvm.ir.structural_equal(kernel.function, function):
                 return kernel
         operators = ", ".join(dict.fromkeys(str(call.op) for call in calls))
-        layers = "".join(f' (layer "{layer}")' for layer in self.layers[name][:1])
+        layers = "".join(f' (layer "{layer}")' for layer in self.origins[name].layers[:1])
         with explained(
             f"TVM cannot compile {operators}{layers} for {self.target}",
             "Replace the operator, or give it a layout and type that TVM implements.",
@@ -205,7 +208,7 @@ class _Reader:
     def _finished_call(self, call: Node, inputs: tuple[int, ...], results: tuple[int, ...]) -> None:
         if call.op == kernel_call.OP:
             kernel = kernel_call.KernelCall.of(call)
-            name = self._name(kernel.name, kernel.layers or [call.layer])
+            name = self._name(kernel.name, Origin.of(kernel.layers or [call.layer]))
             if kernel.name not in self._our_kernels:
                 self._our_kernels[kernel.name] = Body.of(name, kernel.function)
             self._compute(
@@ -213,8 +216,7 @@ class _Reader:
             )
         else:
             region = callee(self.mod, call)
-            layers = [inner.layer for inner in Graph(region.body).calls()]
-            name = self._name(str(region.attrs["global_symbol"]), layers)
+            name = self._name(str(region.attrs["global_symbol"]), Origin.of_region(region))
             self.callees[name] = region
             self.operations.append(Compute(name, inputs, results, external=True))
 

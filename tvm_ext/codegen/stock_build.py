@@ -1,5 +1,6 @@
 """The last stage where ours does not apply: other targets, the AOT executor and the C runtime."""
 
+import json
 from typing import Any
 
 import tvm
@@ -8,14 +9,35 @@ from tvm.relay.backend.executor_factory import ExecutorFactoryModule, GraphExecu
 
 from tvm_ext.codegen.fusion_limit import with_fusion_limit
 from tvm_ext.codegen.graph_executor.factory import stamped
+from tvm_ext.codegen.origin import Origin
+from tvm_ext.ir.graph import Graph
 from tvm_ext.ir.passes import rewrite_functions
-from tvm_ext.support import stock
+from tvm_ext.support import findings, stock
 from tvm_ext.support.errors import Error
 from tvm_ext.support.registration import USMP_ALGORITHM
 
 
+def reason_for_stock_build(
+    is_known_cpu: bool, executor: relay.backend.Executor, runtime: relay.backend.Runtime
+) -> str | None:
+    """Why our last stage cannot serve, if it cannot."""
+    obstacles = {
+        "this target": not is_known_cpu,
+        f"the {executor.name} executor": executor.name != "graph",
+        f"the {runtime.name} runtime": runtime.name != "cpp",
+        "link-params": "link-params" in executor and executor["link-params"],
+    }
+    found = next((obstacle for obstacle, applies in obstacles.items() if applies), None)
+    return f"TVM does the whole last stage for {found}" if found else None
+
+
 def build_with_stock(
-    mod: tvm.IRModule, target: tvm.target.Target, *, memory_limit_bytes: int | None, **options: Any
+    mod: tvm.IRModule,
+    target: tvm.target.Target,
+    reason: str,
+    *,
+    memory_limit_bytes: int | None,
+    **options: Any,
 ) -> ExecutorFactoryModule:
     """`relay.build` with the caller's settings, less the passes that are known to be wrong."""
     outer = tvm.transform.PassContext.current()
@@ -31,6 +53,7 @@ def build_with_stock(
     )
     with stock.quiet_and_offline(), inner:
         library = relay.build(rewrite_functions(mod, with_fusion_limit), target, **options)
+    findings.publish("kernels", _kernels(library, mod, reason))
     if memory_limit_bytes is not None:
         sizes = library.function_metadata["__tvm_main__"].workspace_sizes
         if (needed := sum(int(size) for size in sizes.values())) > memory_limit_bytes:
@@ -41,3 +64,39 @@ def build_with_stock(
             )
     has_graph = isinstance(library, GraphExecutorFactoryModule)
     return stamped(library, target) if has_graph and target.kind.name == "llvm" else library
+
+
+def _kernels(library: ExecutorFactoryModule, mod: tvm.IRModule, reason: str) -> list[dict]:
+    """What `summarize_kernels` says of our own libraries."""
+    origins = {}
+    for symbol, info in library.function_metadata.items():
+        for function in info.relay_primfuncs.values() if symbol != "__tvm_main__" else ():
+            layers = (call.layer for call in Graph(function.body).calls())
+            origins[str(symbol)] = Origin.of(layers, "tvm", reason)
+    for name, function in mod.functions.items():
+        if function.attrs is not None and "Compiler" in function.attrs:
+            origins[str(name.name_hint)] = Origin.of_region(function)
+    return [
+        {"name": name, "node": node, "kind": "kernel" if origin.reason else "external"}
+        | origin.to_dict()
+        for name, symbol, node in _calls(library)
+        if (origin := origins.get(symbol))
+    ]
+
+
+def _calls(library: ExecutorFactoryModule) -> list[tuple[str, str, int | None]]:
+    """The name, symbol and graph node of each call, in the order of running."""
+    if isinstance(library, GraphExecutorFactoryModule):
+        nodes = enumerate(json.loads(library.graph_json, strict=False)["nodes"])
+        return [(n["name"], n["attrs"]["func_name"], i) for i, n in nodes if n["op"] == "tvm_op"]
+    strings: list[str] = []  # the AOT executor's main function names what it calls
+
+    def note(part: tvm.Object) -> None:
+        if isinstance(part, tvm.tir.Call) and part.args:
+            strings.extend(s.value for s in part.args[:1] if isinstance(s, tvm.tir.StringImm))
+
+    for lowered in library.lowered_ir_mods.values():
+        for name, function in lowered.functions.items():
+            if name.name_hint.endswith("__tvm_main__"):
+                tvm.tir.stmt_functor.post_order_visit(function.body, note)
+    return [(symbol, symbol, None) for symbol in strings]

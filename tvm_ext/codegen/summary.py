@@ -14,7 +14,7 @@ def summarize_kernels(program: Description) -> list[dict[str, Any]]:
         {
             "name": call.name,
             "kind": "kernel" if call.body else "copy" if call.region is None else "external",
-            "layers": list(call.layers),
+            **call.origin.to_dict(),
         }
         for call in program.calls
     ]
@@ -22,7 +22,7 @@ def summarize_kernels(program: Description) -> list[dict[str, Any]]:
 
 def summarize_memory(program: Description) -> dict[str, Any]:
     """Steps count the program's calls; a lifetime includes both its ends."""
-    origins = [{"node": call.name, "layers": list(call.layers)} for call in program.calls]
+    origins = [{"node": call.name, "layers": list(call.origin.layers)} for call in program.calls]
     buffers, copies, peak = [], [], program.peak_call
     for time, (call, origin) in enumerate(zip(program.calls, origins, strict=True)):
         for tensor in call.results + call.workspaces:

@@ -38,6 +38,7 @@ def fragment(data: Data) -> Markup:
         _memory(data),
         _section(tables.copy_table(data)),
         _kernels(data),
+        _section(tables.stock_kernel_table(data)),
         _section(tables.pass_table(data)),
         class_="tvm-ext-report",
     )

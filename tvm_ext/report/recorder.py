@@ -138,13 +138,11 @@ class Recorder:
         return self._latest if self._latest and snapshot.same_as(self._latest) else snapshot
 
     def _kernels(self) -> list[dict[str, Any]]:
-        """A library that was built elsewhere has times, but only its graph's names."""
+        """A library that was built elsewhere has times, but only what its graph says."""
         timed = self._findings.get("kernel_times", [])
         seconds = {entry["node"]: entry["seconds"] for entry in timed}
         if "kernels" not in self._findings:
             return [{"kind": "kernel", "layers": [], **entry} for entry in timed]
         nodes = self._findings.get("nodes", {})
-        return [
-            {**kernel, "node": (node := nodes.get(kernel["name"])), "seconds": seconds.get(node)}
-            for kernel in self._findings["kernels"]
-        ]
+        kernels = [{"node": nodes.get(k["name"]), **k} for k in self._findings["kernels"]]
+        return [{**kernel, "seconds": seconds.get(kernel["node"])} for kernel in kernels]

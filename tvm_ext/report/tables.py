@@ -55,6 +55,7 @@ class Table:
 def printed(data: Data) -> list[Table]:
     """The passes, then each table that has something to say."""
     others = [transform_table(data), region_table(data), host_table(data), memory_table(data)]
+    others.append(stock_kernel_table(data))
     if any(kernel["seconds"] is not None for kernel in data["kernels"]):
         others.append(kernel_table(data))
     return [pass_table(data, brief=True), *(table for table in others if table.rows)]
@@ -170,10 +171,28 @@ def kernel_table(data: Data) -> Table:
     rows = [
         (spell_layers(kernel["layers"]), kernel["name"])
         + ((spell_seconds(seconds), f"{seconds / total:.1%}") if total else ())
+        + (kernel.get("by", ""),)
         for kernel in sorted(data["kernels"], key=lambda kernel: -(kernel["seconds"] or 0))
         for seconds in [kernel["seconds"] or 0]
     ]
-    return Table("Kernels", ("Layers", "Kernel", *(("Time", "Share") if total else ())), rows)
+    return Table("Kernels", ("Layers", "Kernel", *(("Time", "Share") if total else ()), "By"), rows)
+
+
+def stock_kernel_table(data: Data) -> Table:
+    groups = defaultdict(list)
+    for kernel in data["kernels"]:
+        if reason := kernel.get("reason"):
+            groups[reason].append(kernel)
+    rows = [
+        (
+            spell_layers([kernel["name"] for kernel in kernels]),
+            str(len(kernels)),
+            spell_layers([layer for kernel in kernels for layer in kernel["layers"]]),
+            reason,
+        )
+        for reason, kernels in groups.items()
+    ]
+    return Table("Kernels that are TVM's", ("Kernel", "Count", "Layers", "Why"), rows)
 
 
 def spell_layers(layers: Sequence[str]) -> str:

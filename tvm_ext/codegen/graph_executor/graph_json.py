@@ -51,6 +51,7 @@ class ExecutorGraph:
                 inputs = [self._as_its_type(tensor, call) for tensor in call.inputs]
                 symbol = str(call.region.attrs["global_symbol"])
                 self._add_node(call.name, symbol, inputs, self._define(call.results))
+                self.nodes[-1]["attrs"]["Compiler"] = str(call.region.attrs["Compiler"])  # as TVM
 
     def to_json(self) -> str:
         results = list(itertools.chain(*self._results))
