@@ -29,6 +29,10 @@ def ConvertLayout(desired_layouts: Mapping[str, Sequence[str]]) -> tvm.transform
     layout_transform(relu(contrib_conv2d_NCHWc(layout_transform(x), packed w)))
 
     Integer results keep their bits; float sums may be taken in another order.
+
+    Args:
+        desired_layouts: For each operator's name, its data layout and its kernel layout or
+            "default".
     """
     desired = _checked(desired_layouts)
     return module_pass("ConvertLayout", lambda mod: _convert_module(mod, desired))
