@@ -6,11 +6,12 @@ from tvm import relay
 
 import tvm_ext
 from tests.support import calls, module, run
-from tvm_ext.checking.equivalence import assert_close, evaluate
+from tvm_ext.checking.comparison import assert_close
+from tvm_ext.checking.inputs import random_inputs
+from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.codegen import compile_library
 from tvm_ext.ir.graph import constant
 from tvm_ext.ir.kernel_call import OP, KernelCall
-from tvm_ext.ir.modules import random_inputs
 from tvm_ext.kernels import Cpu, SelectKernels
 from tvm_ext.support.target import resolve_target
 
