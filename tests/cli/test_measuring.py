@@ -9,7 +9,7 @@ import pytest
 
 import tvm_ext
 from tests.cli import models
-from tests.support import ROOT, run
+from tests.support import ROOT, run, shared
 from tvm_ext.checking.comparison import largest_error
 from tvm_ext.cli import demo_network
 from tvm_ext.cli.arguments import parse
@@ -26,6 +26,16 @@ def test_bench_times_kernels_under_the_models_layer_names(cli, model):
     assert any("first_conv" in kernel["layers"] for kernel in kernels)
     assert all(kernel["seconds"] > 0 for kernel in kernels)
     assert "first_conv" in result.out
+
+
+def test_bench_and_its_report_count_the_same_transforms(cli):
+    # The layout stage leaves one transform here, which simplification turns into a reshape.
+    model = shared("models/mp_selfie_segmentation.tflite")
+
+    out = cli("bench", model, "--seconds", "0.05", "--report", "r.json").out
+
+    listed = json.loads(Path("r.json").read_text())["transforms"]
+    assert row(out, "Layout transforms") == [str(len(listed))]
 
 
 def test_bench_takes_a_library_and_tells_of_the_default_threads(cli, library, monkeypatch):

@@ -5,6 +5,7 @@ import time
 from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tvm
 from tvm import relay
@@ -20,7 +21,7 @@ from tvm_ext.ir.depth import require_compilable_depth
 from tvm_ext.ir.graph import Graph
 from tvm_ext.ir.passes import PREFIX
 from tvm_ext.pipeline import build
-from tvm_ext.report import Report, check_name
+from tvm_ext.report import Report, check_name, count_transforms
 from tvm_ext.support import findings, stock
 from tvm_ext.support.errors import Error, explained
 
@@ -76,14 +77,12 @@ def obstacle_to_target(target: Target) -> str | None:
 def build_ours(
     mod: tvm.IRModule, target: Target, options: Namespace, report: Report | None, terminal: Terminal
 ) -> Built:
-    found: dict = {}
     with terminal.step("Compiling") as advance, collecting_regions() as regions:
-        instruments = [_Announcer(advance)] if terminal.shows_progress else []
-        context = tvm.transform.PassContext(
-            opt_level=3, instruments=instruments + ([report] if report else [])
-        )
+        follower = _Follower(advance)
+        instruments = [follower, *filter(None, [report])]
+        context = tvm.transform.PassContext(opt_level=3, instruments=instruments)
         start = time.perf_counter()
-        with context, findings.listening(found.__setitem__):
+        with context, findings.listening(follower.hear):
             library = build(
                 mod,
                 target,
@@ -91,8 +90,7 @@ def build_ours(
                 records=options.records,
                 memory_limit_bytes=options.memory_limit,
             )
-    transforms = len(found.get("layout", {}).get("transforms", ()))
-    return Built(library, time.perf_counter() - start, transforms, tuple(regions))
+    return Built(library, time.perf_counter() - start, follower.transforms, tuple(regions))
 
 
 def build_stock(mod: tvm.IRModule, target: Target, terminal: Terminal) -> Built:
@@ -115,11 +113,21 @@ def _stock_transforms(library: ExecutorFactoryModule) -> int:
 
 
 @tvm.instrument.pass_instrument
-class _Announcer:
-    """Shows which of our passes is running."""
+class _Follower:
+    """Shows which of our passes is running, and counts the transforms that they leave."""
 
     def __init__(self, advance: Advance) -> None:
         self._advance = advance
+        self._explained: list[dict] = []
+        self.transforms = 0
+
+    def hear(self, topic: str, finding: Any) -> None:
+        if topic == "layout":
+            self._explained += finding["transforms"]
+
+    def run_after_pass(self, mod: tvm.IRModule, info: tvm.transform.PassInfo) -> None:
+        if info.name == PREFIX + "Optimize":  # later passes simplify what PackLayouts explained
+            self.transforms = count_transforms(mod, self._explained)
 
     def run_before_pass(self, _: tvm.IRModule, info: tvm.transform.PassInfo) -> None:
         if (name := str(info.name)).startswith(PREFIX):

@@ -26,6 +26,11 @@ def describe(snapshot: Snapshot | None, explained: list[Entry]) -> tuple[list[En
     return _operators(graph, snapshot.relay_functions), _transforms(graph, list(explained))
 
 
+def count_transforms(mod: tvm.IRModule, explained: list[Entry]) -> int:
+    """How many transforms `describe` would list for this typed module."""
+    return len(_transforms(Graph(mod["main"].body), list(explained)))
+
+
 def _operators(graph: Graph, functions: dict[str, relay.Function]) -> list[Entry]:
     entries: list[Entry] = []
     sources: dict[Node, list[int]] = {}  # tuples and their items pass their sources on
