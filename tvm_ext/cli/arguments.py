@@ -31,7 +31,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             sub.add_argument(flag, **_FLAGS[flag])
         return sub
 
-    building = ("--target", "--backend", "--records", "--memory-limit", "--report")
+    building = ("--target", "--backend", "--records", "--memory-limit", "--report", "--dump")
     timing = ("--threads", "--seconds")
 
     sub = command("compile", "compile a model to a library", "--shape", *building, "--input")
@@ -122,6 +122,11 @@ _FLAGS: dict[str, dict] = {
         "help": "fail if intermediate tensors need more, such as 256KiB",
     },
     "--report": {"type": _path, "metavar": "FILE", "help": "explain the build, as .html or .json"},
+    "--dump": {
+        "type": _path,
+        "metavar": "DIR",
+        "help": "write the Relay after each stage, and each kernel's TIR and assembly",
+    },
     "--threads": {"type": _threads, "metavar": "N", "help": "TVM's default is half the cores"},
     "--seconds": {"type": _seconds, "default": 2, "help": "how long to time (default: 2)"},
     "--verbose": {"action": "store_true", "help": "show TVM's log, and tracebacks"},

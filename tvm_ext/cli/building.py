@@ -21,7 +21,7 @@ from tvm_ext.ir.depth import require_compilable_depth
 from tvm_ext.ir.graph import Graph
 from tvm_ext.ir.passes import PREFIX
 from tvm_ext.pipeline import build
-from tvm_ext.report import Report, check_name, count_transforms
+from tvm_ext.report import Dump, Report, check_name, count_transforms
 from tvm_ext.support import findings, stock
 from tvm_ext.support.errors import Error, explained
 
@@ -77,9 +77,10 @@ def obstacle_to_target(target: Target) -> str | None:
 def build_ours(
     mod: tvm.IRModule, target: Target, options: Namespace, report: Report | None, terminal: Terminal
 ) -> Built:
+    dump = Dump(options.dump) if options.dump else None
     with terminal.step("Compiling") as advance, collecting_regions() as regions:
         follower = _Follower(advance)
-        instruments = [follower, *filter(None, [report])]
+        instruments = [follower, *filter(None, [report, dump])]
         context = tvm.transform.PassContext(opt_level=3, instruments=instruments)
         start = time.perf_counter()
         with context, findings.listening(follower.hear):
@@ -90,7 +91,11 @@ def build_ours(
                 records=options.records,
                 memory_limit_bytes=options.memory_limit,
             )
-    return Built(library, time.perf_counter() - start, follower.transforms, tuple(regions))
+    seconds = time.perf_counter() - start
+    if dump:
+        with terminal.step("Writing the dump"):
+            dump.write_kernels(library)
+    return Built(library, seconds, follower.transforms, tuple(regions))
 
 
 def build_stock(mod: tvm.IRModule, target: Target, terminal: Terminal) -> Built:

@@ -10,6 +10,7 @@ from tvm.relay.backend import Executor, Runtime
 from tvm.relay.backend.executor_factory import GraphExecutorFactoryModule
 from tvm.target import Target
 
+from tvm_ext.codegen.bodies import Body
 from tvm_ext.codegen.description import Description
 from tvm_ext.codegen.graph_executor.entry_points import compile_entries
 from tvm_ext.codegen.graph_executor.graph_json import ExecutorGraph
@@ -80,13 +81,15 @@ def _memory_of_weights(mod: tvm.IRModule, params: Arrays | None) -> set[int]:
 def _function_metadata(
     program: Description, graph: ExecutorGraph, target: Target
 ) -> dict[str, tvm.Object]:
-    def info(workspace_bytes: int, io_bytes: int, constant_bytes: int) -> tvm.Object:
+    def info(
+        workspace_bytes: int, io_bytes: int, constant_bytes: int, body: Body | None = None
+    ) -> tvm.Object:
         return tvm.ir.make_node(
             "relay.backend.FunctionInfo",
             workspace_sizes={target: tvm.tir.const(workspace_bytes, "int64")},
             io_sizes={target: tvm.tir.const(io_bytes, "int64")},
             constant_sizes={target: tvm.tir.const(constant_bytes, "int64")},
-            tir_primfuncs={},
+            tir_primfuncs={target: tvm.tir.PrimFunc(body.pointers, body.statement)} if body else {},
             relay_primfuncs={},
         )
 
@@ -96,5 +99,7 @@ def _function_metadata(
     for call in program.calls:
         if (symbol := graph.symbols.get(call.name)) and symbol not in metadata:
             # Workspaces are part of the arena, so no function needs any beside it.
-            metadata[symbol] = info(0, sum(tensor.size_bytes for tensor in call.results), 0)
+            metadata[symbol] = info(
+                0, sum(tensor.size_bytes for tensor in call.results), 0, call.body
+            )
     return metadata
