@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from tvm_ext.layout.layouts import Layout, Piece, is_well_formed
+from tvm_ext.ir.layouts import Layout, Piece
 from tvm_ext.layout.terms import Placed, Term
 
 
@@ -62,4 +62,4 @@ def test_a_conversion_gives_the_asked_layout_and_knows_its_padding():
 
 @pytest.mark.parametrize("text", ["", "nchw", "NCHW8", "NCHWc", "NCHW0c", "NCCW", "NHW8c", "N C"])
 def test_malformed_layouts(text):
-    assert not is_well_formed(text)
+    assert Layout.parse(text) is None

@@ -9,9 +9,8 @@ from tvm import relay
 from tests.simplify.support import assert_same_bits, interpret
 from tests.support import calls, module
 from tvm_ext.checking.equivalence import evaluate
-from tvm_ext.ir import numpy_math, numpy_moves
 from tvm_ext.ir.graph import TensorType, constant
-from tvm_ext.ir.numpy_ops import evaluate_call
+from tvm_ext.ir.operators import DIVISIONS, TABLE, evaluate_call
 
 INPUTS = {
     "x": np.arange(192, dtype="float32").reshape(2, 8, 2, 6) - 50,
@@ -30,7 +29,7 @@ x, f, g, u, i, j, n, k, big, m = (
 )
 nn, cast = relay.nn, relay.cast
 indices = constant([[1, -1], [9, -20]], "int32")
-ARITHMETIC = ("add", "subtract", "multiply", "maximum", "minimum", *numpy_math.DIVISIONS)
+ARITHMETIC = ("add", "subtract", "multiply", "maximum", "minimum", *DIVISIONS)
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 UNARY = ("negative", "abs", "sign", "floor", "ceil", "trunc", "round", "nn.relu")
 
@@ -171,7 +170,7 @@ def test_transcendental_functions_are_within_rounding():
 def test_every_evaluator_is_compared():
     mod = module(relay.Tuple([expr for group in ALL.values() for expr in group]))
 
-    assert {node.op for node in calls(mod)} == {*numpy_moves.EVALUATORS, *numpy_math.EVALUATORS}
+    assert {node.op for node in calls(mod)} == {op for op, row in TABLE.items() if row.numpy}
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def _depth(callee: relay.Expr, mod: tvm.IRModule, known: dict[str, int]) -> int:
         return known[name]
     if not isinstance(callee, relay.Function):
         return 0
-    graph = Graph(callee.body)
+    graph = Graph.of(callee.body)
     bound = let_values(graph)
     depths: dict[Node, int] = {}
     for node in graph.nodes:

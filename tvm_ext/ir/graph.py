@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -44,12 +45,61 @@ class TensorType:
         return self.elements * ((dtype.bits * dtype.lanes + 7) // 8)
 
 
+DYNAMIC = -1  # an extent that is known only at run time
 # None stands for everything else: dynamic shapes, functions, references, ADTs.
 Type = TensorType | tuple["Type", ...] | None
 
 
+def is_static(value_type: Type) -> bool:
+    if isinstance(value_type, tuple):
+        return all(is_static(member) for member in value_type)
+    return value_type is not None
+
+
+class Expression:
+    """What the readers of `ir/` take: a `Node`, or what a rewrite makes in its place."""
+
+    kind: Kind
+    op: str | None
+    inputs: Sequence[Expression]
+
+    @cached_property
+    def type(self) -> Type:
+        raise NotImplementedError
+
+    @cached_property
+    def attrs(self) -> dict[str, Any]:
+        """A CALL's attributes as plain Python values; arrays become tuples."""
+        raise NotImplementedError
+
+    @cached_property
+    def index(self) -> int:
+        """The field that an ITEM takes."""
+        raise NotImplementedError
+
+    @cached_property
+    def value(self) -> np.ndarray:
+        """A CONSTANT's data, as a read-only view where TVM allows one."""
+        raise NotImplementedError
+
+    @property
+    def tensor(self) -> TensorType:
+        """The type of what is known to be a static tensor."""
+        assert isinstance(self.type, TensorType), self
+        return self.type
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape
+
+    @property
+    def is_static(self) -> bool:
+        """Whether the shapes of the result and of every input are fixed."""
+        return is_static(self.type) and all(is_static(source.type) for source in self.inputs)
+
+
 @dataclass(eq=False, repr=False)
-class Node:
+class Node(Expression):
     """One expression. Calls of functions have `op` None, and only their arguments as inputs."""
 
     expr: relay.Expr
@@ -62,28 +112,20 @@ class Node:
     def type(self) -> Type:
         return read_type(self.expr._checked_type_)
 
-    @property
-    def tensor(self) -> TensorType:
-        """The type of a node that is known to be a static tensor."""
-        assert isinstance(self.type, TensorType), self
-        return self.type
-
     @cached_property
     def attrs(self) -> dict[str, Any]:
-        """A call's attributes as plain Python values; arrays become tuples."""
         attrs = self.expr.attrs if self.kind is Kind.CALL else None
         if attrs is None:
             return {}
         if isinstance(attrs, tvm.ir.DictAttrs):
             return {str(key): plain(value) for key, value in attrs.items()}
-        if self.op not in _ATTRIBUTE_NAMES or self.op is None:
+        if (names := _ATTRIBUTE_NAMES.get(self.op)) is None or self.op is None:
             fields = tvm.ir._ffi_api.AttrsListFieldInfo(attrs)
-            _ATTRIBUTE_NAMES[self.op] = [str(info.name) for info in fields]
-        return {key: plain(attrs.__getattr__(key)) for key in _ATTRIBUTE_NAMES[self.op]}
+            names = _ATTRIBUTE_NAMES[self.op] = [str(info.name) for info in fields]
+        return {key: plain(attrs.__getattr__(key)) for key in names}
 
     @cached_property
     def index(self) -> int:
-        """The field that an ITEM takes."""
         return int(self.expr.index)
 
     @property
@@ -92,9 +134,8 @@ class Node:
         source = getattr(self.expr.span, "source_name", None)
         return "" if source is None else str(source.name)
 
-    @property
+    @cached_property
     def value(self) -> np.ndarray:
-        """A CONSTANT's data, as a read-only view where TVM allows one."""
         return array_view(self.expr.data)
 
     def with_inputs(self, inputs: Sequence[relay.Expr]) -> relay.Expr:
@@ -129,6 +170,15 @@ class Graph:
                 stack.append((current, parts))
                 stack.extend((part, None) for part in reversed(parts))
 
+    @staticmethod
+    def of(expr: relay.Expr) -> Graph:
+        """The graph of an expression. A typed one is read once for as long as its graph is held."""
+        if (graph := _HELD.get(address(expr))) is None:
+            graph = Graph(expr)
+            if expr._checked_type_ is not None:  # the graph holds it, so the address stays its own
+                _HELD[address(expr)] = graph
+        return graph
+
     @property
     def result(self) -> Node:
         return self.nodes[-1]
@@ -139,12 +189,9 @@ class Graph:
 
     def rewrite(self, rule: Callable[[Node, list[relay.Expr]], relay.Expr | None]) -> relay.Expr:
         """Rebuild bottom-up. `rule` gets each node and its new inputs; None keeps the node."""
-        new: dict[Node, relay.Expr] = {}
-        for node in self.nodes:
-            inputs = [new[source] for source in node.inputs]
-            replacement = rule(node, inputs)
-            new[node] = node.with_inputs(inputs) if replacement is None else replacement
-        return new[self.result]
+        from tvm_ext.ir.mutator import rewrite
+
+        return rewrite(self, rule)
 
 
 def address(tvm_object: tvm.Object) -> int:
@@ -202,6 +249,7 @@ def constant(value: Any, dtype: str | None = None) -> relay.Constant:
 _VIEWABLE = {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)} | {
     f"float{bits}" for bits in (16, 32, 64)
 }
+_HELD: weakref.WeakValueDictionary[int, Graph] = weakref.WeakValueDictionary()
 _ATTRIBUTE_NAMES: dict[str | None, list[str]] = {}  # by operator
 _KINDS = {
     relay.Var: Kind.VAR,

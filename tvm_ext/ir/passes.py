@@ -1,6 +1,8 @@
 """Turning our rewrites into named TVM passes."""
 
-from collections.abc import Callable
+import threading
+import weakref
+from collections.abc import Callable, Sequence
 
 import tvm
 from tvm import relay
@@ -12,15 +14,29 @@ PREFIX = "tvm_ext.transform."
 DEFAULT_LEVEL = 2  # the level of TVM's default PassContext
 
 
+class _Latest:
+    """Holds the graphs that the last pass left unchanged, for the next. It dies with the passes."""
+
+    graphs: Sequence[Graph] = ()
+
+
+_LATEST: weakref.WeakValueDictionary[int, _Latest] = weakref.WeakValueDictionary()  # by thread
+
+
 def module_pass(
     name: str, run: Callable[[tvm.IRModule], tvm.IRModule], *, opt_level: int = DEFAULT_LEVEL
 ) -> tvm.transform.Pass:
     """The pass `tvm_ext.transform.<name>`. `run` gets a typed module and must not change it."""
+    latest = _LATEST.setdefault(threading.get_ident(), _Latest())
 
     def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         if not _is_typed(mod):
             require_rewritable_depth(mod)
-        return typed(run(typed(mod)))
+        mod = typed(mod)
+        latest.graphs = [Graph.of(function.body) for _, function in open_functions(mod)]
+        if (result := run(mod)) is not mod:
+            latest.graphs = []
+        return typed(result)
 
     return tvm.transform.module_pass(transform, opt_level=opt_level, name=PREFIX + name)
 
@@ -53,7 +69,7 @@ def open_functions(mod: tvm.IRModule) -> list[tuple[relay.GlobalVar, relay.Funct
 def rewrite_functions(mod: tvm.IRModule, rewrite: Callable[[Graph], relay.Expr]) -> tvm.IRModule:
     changed = {}
     for name, function in open_functions(mod):
-        new = with_body(function, rewrite(Graph(function.body)))
+        new = with_body(function, rewrite(Graph.of(function.body)))
         if not same(new, function):
             changed[name] = new
     return with_functions(mod, changed) if changed else mod

@@ -3,13 +3,7 @@
 import tvm
 from tvm import relay
 
-from tvm_ext.ir.graph import Graph, Kind, TensorType, Type, is_sealed, read_type
-
-
-def is_static(value_type: Type) -> bool:
-    if isinstance(value_type, tuple):
-        return all(is_static(member) for member in value_type)
-    return value_type is not None
+from tvm_ext.ir.graph import Graph, Kind, TensorType, is_sealed, is_static, read_type
 
 
 def obstacle_to_graph_executor(mod: tvm.IRModule) -> str | None:
@@ -18,7 +12,7 @@ def obstacle_to_graph_executor(mod: tvm.IRModule) -> str | None:
     for var in main.params:
         if not isinstance(read_type(var.checked_type), TensorType):
             return f'input "{var.name_hint}" is no tensor of fixed shape'
-    for node in Graph(main.body).nodes:
+    for node in Graph.of(main.body).nodes:
         if node.kind is Kind.OTHER:
             return f"it contains a Relay {type(node.expr).__name__}"
         if not is_static(node.type):

@@ -13,9 +13,10 @@ import numpy as np
 import tvm
 from tvm import relay
 
-from tvm_ext.ir.graph import Graph, Kind, Node, TensorType
-from tvm_ext.ir.numpy_ops import NUMPY_DTYPES, evaluate_call
-from tvm_ext.layout.layouts import DYNAMIC, Layout, Shape
+from tvm_ext.ir.graph import DYNAMIC, Graph, Kind, Node, TensorType
+from tvm_ext.ir.index_map import Shape
+from tvm_ext.ir.layouts import Layout
+from tvm_ext.ir.operators import NUMPY_DTYPES, evaluate_call
 from tvm_ext.support.errors import Error
 
 _ASSUMED_EXTENT = 8  # stands for a dynamic extent in costs

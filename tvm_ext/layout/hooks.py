@@ -8,9 +8,9 @@ from tvm import relay, te
 from tvm.relay.op.nn import _nn
 from tvm.relay.qnn.op import layout_conversions
 
-from tvm_ext.ir.graph import Graph, Kind, address, same
+from tvm_ext.ir.graph import DYNAMIC, Graph, Kind, address, same
+from tvm_ext.ir.layouts import Layout, letters_of
 from tvm_ext.layout.dataflow import Operation, Value
-from tvm_ext.layout.layouts import DYNAMIC, Layout, letters_of
 from tvm_ext.layout.terms import Placed, Term
 from tvm_ext.layout.variants import Emitted, Variant, as_written
 from tvm_ext.support.errors import Error

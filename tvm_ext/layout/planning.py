@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tvm_ext.ir.graph import DYNAMIC
+from tvm_ext.ir.layouts import Layout
+from tvm_ext.ir.operators import RESHAPES, TRANSFORMS
 from tvm_ext.layout import solver
 from tvm_ext.layout.dataflow import Dataflow, Operation, Value
-from tvm_ext.layout.layouts import DYNAMIC, Layout
-from tvm_ext.layout.rules.views import RESHAPES, TRANSFORMS
 from tvm_ext.layout.variants import (
     RULES,
     Expansion,
@@ -23,9 +24,8 @@ from tvm_ext.layout.variants import (
 # Costs come in three sizes: moving data, then reshapes and other preferences, then any change.
 BYTE_COST = 1 << 10
 PREFERENCE = 1 << 8
-_RESHAPE_COST = (
-    1 << 4
-)  # for each byte of an element: a reshape belongs on the narrow side of a cast
+# For each byte of an element: a reshape belongs on the narrow side of a cast.
+_RESHAPE_COST = 1 << 4
 _CHANGE_COST = 1
 _CALL_BYTES = 4096  # starting a kernel takes about as long as moving this much
 

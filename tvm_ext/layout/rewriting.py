@@ -8,11 +8,12 @@ import tvm
 from tvm import relay
 
 from tvm_ext.ir.graph import Graph, Kind, Node, constant
+from tvm_ext.ir.layouts import Layout, axis_names
+from tvm_ext.ir.mutator import Mutator
+from tvm_ext.ir.operators import TRANSFORMS
 from tvm_ext.ir.passes import typed
 from tvm_ext.layout.dataflow import Dataflow, Operation, Value
-from tvm_ext.layout.layouts import Layout, axis_names
 from tvm_ext.layout.planning import Goal, Plan, plan
-from tvm_ext.layout.rules.views import TRANSFORMS
 from tvm_ext.layout.terms import Placed, Term
 from tvm_ext.layout.variants import Emitted, Expansion, Variant
 from tvm_ext.support import findings
@@ -21,20 +22,30 @@ from tvm_ext.support import findings
 def place_layouts(flow: Dataflow, goal: Goal) -> relay.Expr:
     """The body in the layouts that serve the goal best. Publishes the transforms that it adds."""
     writer = _Writer(flow, plan(flow, goal))
-    body = writer.written(flow.graph.result, flow.operations[-1])
+    body = writer.mutate(flow.graph.result)
     findings.publish("layout", {"transforms": writer.transforms})
     return body
 
 
-class _Writer:
+class _Writer(Mutator[Node]):
+    """A node becomes its values in `_held`, from which each user takes the layout that it needs."""
+
     def __init__(self, flow: Dataflow, decided: Plan) -> None:
+        super().__init__()
         self.transforms: list[dict[str, Any]] = []
         self._flow, self._plan = flow, decided
         self._held: dict[Value, list[Placed]] = {}  # as produced, then as converted
         self._exprs: dict[Node, relay.Expr] = {}  # in the layout that the model wrote
-        for op in flow.operations[:-1]:
-            results = self._emit(op, decided.chosen[op])
+        self._operations = {op.node: op for op in flow.operations[:-1]}
+
+    def rebuild(self, node: Node, inputs: list[Node]) -> Node:
+        if op := self._operations.get(node):  # tuples and their items are seen through
+            results = self._emit(op, self._plan.chosen[op])
             self._held.update((v, [held]) for v, held in zip(op.results, results, strict=True))
+        return node
+
+    def finish(self, result: Node) -> relay.Expr:
+        return self.written(result, self._flow.operations[-1])
 
     def written(self, node: Node, user: Operation) -> relay.Expr:
         """A node's value as the model wrote it, for a user that has not changed."""
@@ -139,6 +150,8 @@ def _expand(
             pinned[source] = [_holding(given[source.node.expr.name_hint])]
     dissolve = [other for other in inner if other.name in TRANSFORMS]
     writer = _Writer(flow, plan(flow, Goal(pinned, dissolve)))
+    for other in inner:
+        writer.rebuild(other.node, [])
     pairs = zip(end.operands, layouts, strict=True)
     return [replace(writer.placed(value, layout, end), layout=layout) for value, layout in pairs]
 

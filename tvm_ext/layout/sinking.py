@@ -6,12 +6,12 @@ import tvm
 from tvm import relay
 
 from tvm_ext.ir.graph import Graph
+from tvm_ext.ir.operators import TRANSFORMS
 from tvm_ext.ir.passes import module_pass, open_functions, registered, rewrite_functions, typed
 from tvm_ext.layout.dataflow import Dataflow
 from tvm_ext.layout.planning import Goal, modelled_cost, written_transforms
 from tvm_ext.layout.rewriting import place_layouts
 from tvm_ext.layout.rules.quantized import has_foreign_rounding
-from tvm_ext.layout.rules.views import TRANSFORMS
 
 
 @registered
@@ -40,7 +40,7 @@ def _sink(mod: tvm.IRModule) -> tvm.IRModule:
 
 def _cost(mod: tvm.IRModule) -> tuple[int, int]:
     """The transforms' run time; then their number, so that those of constants count too."""
-    flows = [Dataflow(Graph(function.body)) for _, function in open_functions(mod)]
+    flows = [Dataflow(Graph.of(function.body)) for _, function in open_functions(mod)]
     return sum(map(modelled_cost, flows)), sum(len(written_transforms(flow)) for flow in flows)
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from tvm import relay
 
+from tvm_ext.ir.layouts import Layout
 from tvm_ext.layout.dataflow import Operation
-from tvm_ext.layout.layouts import Layout
 from tvm_ext.layout.terms import Placed, Term
 
 

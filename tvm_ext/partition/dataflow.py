@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from tvm import relay
 
 from tvm_ext.ir.graph import Graph, Kind, Node, address
-from tvm_ext.ir.lets import let_values
+from tvm_ext.ir.lets import LetSubstitution, let_values
+from tvm_ext.ir.operators import is_stateful
 from tvm_ext.partition.inline import BEGIN, END, composite_name
 from tvm_ext.partition.phases import Problem
 
@@ -25,31 +25,21 @@ def straightened(graph: Graph) -> relay.Expr:
     pinned = _captured_or_called(graph) if lets else set()
     values = {var: value for var, value in lets.items() if var not in pinned}
 
-    new: dict[Node, relay.Expr] = {}
-    for node in graph.nodes:
-        inputs = [new[source] for source in node.inputs]
-        if node.kind is Kind.VAR and address(node.expr) in values:
-            new[node] = new[values[address(node.expr)]]
-        elif isinstance(node.expr, relay.Let) and address(node.expr.var) in values:
-            new[node] = inputs[1]
-        elif node.kind is Kind.ITEM and node in pure and isinstance(inputs[0], relay.Tuple):
-            new[node] = inputs[0].fields[node.index]
-        elif node.op in (BEGIN, END) and node.attrs["compiler"] == "default":
-            new[node] = inputs[0]
-        else:
-            new[node] = node.with_inputs(inputs)
-    return new[graph.result]
+    class Straightening(LetSubstitution):
+        def rebuild(self, node: Node, inputs: list[relay.Expr]) -> relay.Expr:
+            if node.kind is Kind.ITEM and node in pure and isinstance(inputs[0], relay.Tuple):
+                return inputs[0].fields[node.index]
+            if node.op in (BEGIN, END) and node.attrs["compiler"] == "default":
+                return inputs[0]
+            return super().rebuild(node, inputs)
+
+    return Straightening(values).mutate(graph.result)
 
 
 def _is_pure(node: Node) -> bool:
     if node.kind is Kind.CALL:
-        return not _is_stateful(node.op) if node.op else composite_name(node) is not None
+        return not is_stateful(node.op) if node.op else composite_name(node) is not None
     return node.kind is not Kind.OTHER
-
-
-@functools.cache
-def _is_stateful(op: str) -> bool:
-    return bool(relay.op.get(op).get_attr("TOpIsStateful"))
 
 
 def _captured_or_called(graph: Graph) -> set[int]:

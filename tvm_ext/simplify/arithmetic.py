@@ -5,7 +5,7 @@ from tvm import relay
 from tvm.relay.dataflow_pattern import DFPattern, is_constant, wildcard
 
 from tvm_ext.ir.graph import TensorType
-from tvm_ext.ir.numpy_ops import NUMPY_DTYPES, fits_numpy
+from tvm_ext.ir.operators import NUMPY_DTYPES, fits_numpy
 from tvm_ext.simplify import terms
 from tvm_ext.simplify.rule import Rule, call_of
 from tvm_ext.simplify.terms import Term
@@ -102,17 +102,8 @@ class ConcretizeLike(Rule):
     """
 
     def matches(self) -> DFPattern:
-        stems = (
-            "reshape",
-            "broadcast_to",
-            "collapse_sum",
-            "cast",
-            "slice",
-            "zeros",
-            "ones",
-            "full",
-        )
-        return call_of(f"{stem}_like" for stem in stems)
+        stems = ("reshape", "broadcast_to", "collapse_sum", "cast", "slice")
+        return call_of(f"{stem}_like" for stem in (*stems, "zeros", "ones", "full"))
 
     def replace(self, root: Term) -> Term | None:
         data, result = root.inputs[0], root.tensor

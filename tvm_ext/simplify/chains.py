@@ -1,13 +1,13 @@
 """Chains of reshapes, transposes and repacks."""
 
-import re
-
 from tvm import relay
 from tvm.relay.dataflow_pattern import DFPattern, wildcard
 
-from tvm_ext.ir.numpy_moves import RESHAPES, layout_axes, permutation
-from tvm_ext.simplify import element_order, terms
-from tvm_ext.simplify.element_order import Order
+from tvm_ext.ir.index_map import Moves, inverse, moved
+from tvm_ext.ir.layouts import Layout, letters_of
+from tvm_ext.ir.operators import RESHAPES, TRANSFORMS, read_moves
+from tvm_ext.ir.operators.numpy_moves import permutation
+from tvm_ext.simplify import terms
 from tvm_ext.simplify.rule import Rule, call_of
 from tvm_ext.simplify.terms import Term
 
@@ -53,16 +53,17 @@ class MergeRepacks(Rule):
         inner = root.inputs[0]
         if not inner.is_static or inner.tensor.elements != inner.inputs[0].tensor.elements:
             return None
-        # The two may name the axes between them differently.
-        written, read = inner.attrs["dst_layout"], root.attrs["src_layout"]
-        pairs = zip(_parts(written), _parts(read), strict=True)
-        names = {old[-1]: new[-1] for old, new in pairs if old.isupper() and new.isupper()}
-        names |= {old.lower(): new.lower() for old, new in names.items()}
-        rename = str.maketrans(names)
-        source = inner.attrs["src_layout"]
-        if written.translate(rename) != read or not {*filter(str.isupper, source)} <= {*names}:
+        source, written = _layouts(inner)
+        read, target = _layouts(root)
+        if not (source and written and read):
             return None
-        return _repack(inner.inputs[0], source.translate(rename), root.attrs["dst_layout"], root)
+        # The two may name the axes between them differently.
+        axes = [axis for axis, block in written.pieces if not block]
+        return (
+            _repack(inner, source.select(axes), target, root)
+            if written.select(axes) == read
+            else None
+        )
 
 
 class MergeTransposeThenRepack(Rule):
@@ -73,9 +74,8 @@ class MergeTransposeThenRepack(Rule):
 
     def replace(self, root: Term) -> Term | None:
         inner = root.inputs[0]
-        by_axis = sorted(zip(_axes(inner), _parts(root.attrs["src_layout"]), strict=True))
-        source = "".join(part for _, part in by_axis)
-        return _repack(inner.inputs[0], source, root.attrs["dst_layout"], root)
+        source, target = _layouts(root)
+        return _repack(inner, source and source.permuted(inverse(_axes(inner))), target, root)
 
 
 class MergeRepackThenTranspose(Rule):
@@ -86,9 +86,8 @@ class MergeRepackThenTranspose(Rule):
 
     def replace(self, root: Term) -> Term | None:
         inner = root.inputs[0]
-        parts = _parts(inner.attrs["dst_layout"])
-        target = "".join(parts[axis] for axis in _axes(root))
-        return _repack(inner.inputs[0], inner.attrs["src_layout"], target, root)
+        source, target = _layouts(inner)
+        return _repack(inner, source, target and target.permuted(_axes(root)), root)
 
 
 class ReshapeWhereNothingMoves(Rule):
@@ -99,16 +98,16 @@ class ReshapeWhereNothingMoves(Rule):
     """
 
     def matches(self) -> DFPattern:
-        return call_of(("transpose", "layout_transform"))
+        return call_of(TRANSFORMS)
 
     def replace(self, root: Term) -> Term | None:
-        elements = root.tensor.elements
-        term, order = root, element_order.original(elements)
-        for _ in range(_LOOK_BACK if elements else 0):
-            if (undone := _undo(term, order)) is None:
+        term = root
+        moves: Moves = ()
+        for _ in range(_LOOK_BACK):
+            if term.op not in (*RESHAPES, *TRANSFORMS) or (own := read_moves(term)) is None:
                 break
-            term, order = term.inputs[0], undone
-            if order == element_order.original(elements):
+            term, moves = term.inputs[0], own + moves
+            if (view := moved(root.tensor.elements, moves)) and view.is_contiguous:
                 return terms.reshape(term, root.shape)
         return None
 
@@ -117,43 +116,17 @@ def _axes(transpose: Term) -> tuple[int, ...]:
     return permutation(transpose.attrs, len(transpose.shape))
 
 
-def _parts(layout: str) -> list[str]:
-    return re.findall(r"\d*\D", layout)
+def _layouts(repack: Term) -> tuple[Layout | None, Layout | None]:
+    source, target = repack.attrs["src_layout"], repack.attrs["dst_layout"]
+    return Layout.parse(source), Layout.parse(target, letters_of(source))
 
 
-def _repack(data: Term, source: str, target: str, like: Term) -> Term | None:
-    """A `layout_transform`, if both layouts are of the usual form: blocks come last."""
-    for layout in (source, target):
-        if not layout_axes(layout) or not re.fullmatch(r"[A-Z]+(\d+[a-z])*", layout):
-            return None
-    return terms.call(
-        relay.layout_transform, data, result=like.type, src_layout=source, dst_layout=target
-    )
-
-
-def _undo(term: Term, order: Order) -> Order | None:
-    """Carry an order from a term's result back to its input, if the term only rearranges."""
-    if term.op not in (*RESHAPES, "transpose", "layout_transform") or not term.is_static:
+def _repack(inner: Term, source: Layout | None, target: Layout | None, root: Term) -> Term | None:
+    """One `layout_transform` for both, if its layouts are of the usual form: blocks come last."""
+    if not (source and target) or any(b for x in (source, target) for _, b in x.pieces[: x.rank]):
         return None
-    if term.op in RESHAPES:
-        return order
-    if term.op == "transpose":
-        axes = _axes(term)
-        return element_order.transposed(order, term.shape, [*map(axes.index, range(len(axes)))])
-    data = term.inputs[0]
-    source, target = layout_axes(term.attrs["src_layout"]), layout_axes(term.attrs["dst_layout"])
-    if not source or not target or data.tensor.elements != term.tensor.elements:
-        return None
-    if {*filter(str.isupper, source)} != {*filter(str.isupper, target)}:
-        return None
-    # Sorted, each axis is followed by its block: the order of the unpacked tensor.
-    unpacking, unpacked = (sorted(axes, key=lambda x: (x.upper(), x)) for axes in (target, source))
-    plain = element_order.transposed(order, term.shape, [*map([*target].index, unpacking)])
-    if plain is None:
-        return None
-    extents = dict(zip(source, data.shape, strict=True))
-    shape = [extents[letter] for letter in unpacked]
-    return element_order.transposed(plain, shape, [*map(unpacked.index, source)])
+    texts = {"src_layout": source.spell(target.names), "dst_layout": target.spell(target.names)}
+    return terms.call(relay.layout_transform, inner.inputs[0], result=root.type, **texts)
 
 
 RULES = (

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import tvm
 from tvm import relay
 
-from tvm_ext.ir.graph import Graph, Kind, Node, address
+from tvm_ext.ir.graph import Graph, Kind, Node, address, is_static
 from tvm_ext.ir.lets import let_values
+from tvm_ext.ir.mutator import Mutator
 from tvm_ext.ir.passes import rewrite_functions
-from tvm_ext.ir.static import is_static
 from tvm_ext.simplify import terms
 from tvm_ext.simplify.folding import Folder
 from tvm_ext.simplify.inlining import used_by_callees
@@ -35,37 +35,33 @@ class Rewrites:
     def run(self, mod: tvm.IRModule, counts: Counter[str]) -> tvm.IRModule:
         """Rewrite every open function, and add to `counts` how often each rewrite applied."""
         pool = ConstantPool() if self.share_constants else None
-        return rewrite_functions(mod, lambda graph: _Walk(self, graph, pool, counts).run())
+        return rewrite_functions(
+            mod, lambda graph: _Walk(self, graph, pool, counts).mutate(graph.result)
+        )
 
 
-class _Walk:
+class _Walk(Mutator[Term]):
     def __init__(
         self, rewrites: Rewrites, graph: Graph, pool: ConstantPool | None, counts: Counter[str]
     ) -> None:
+        super().__init__()
         self._graph, self._pool, self._counts = graph, pool, counts
+        self._earlier_count = counts.total()
         self._rules = by_root(rewrites.rules)
         self._folder = Folder(graph) if rewrites.fold_constants else None
         self._subexpressions = Subexpressions() if rewrites.share_subexpressions else None
         self._scopes = scopes(graph) if rewrites.share_subexpressions else {}
         self._let_values = let_values(graph) if rewrites.fold_constants else {}
         self._pinned = used_by_callees(graph) if self._let_values else set()
-        self._terms: dict[Node, Term] = {}
         self._now_static: set[Node] = set()  # nodes whose recorded type is out of date
 
-    def run(self) -> relay.Expr:
-        before = self._counts.total()
-        unvisited_uses = {node: len(node.users) for node in self._graph.nodes}
-        for node in self._graph.nodes:
-            self._terms[node] = self._visit(node)
-            for source in node.inputs:
-                unvisited_uses[source] -= 1
-                if not unvisited_uses[source]:
-                    del self._terms[source]  # frees the intermediate values of a folded chain
-        result = self._with_shared_constants(self._terms[self._graph.result])
-        return self._graph.result.expr if self._counts.total() == before else terms.to_relay(result)
+    def finish(self, result: Term) -> relay.Expr:
+        result = self._with_shared_constants(result)
+        changed = self._counts.total() > self._earlier_count
+        return terms.to_relay(result) if changed else self._graph.result.expr
 
-    def _visit(self, node: Node) -> Term:
-        term = Term.of(node, [self._terms[source] for source in node.inputs])
+    def rebuild(self, node: Node, inputs: list[Term]) -> Term:
+        term = Term.of(node, inputs)
         has_new_input_types = not self._now_static.isdisjoint(node.inputs)
         if has_new_input_types and node.kind is not Kind.OTHER and not is_static(node.type):
             term.type = terms.inferred_type(term) or node.type
@@ -81,7 +77,7 @@ class _Walk:
             return None
         if node.kind is Kind.VAR:
             bound = self._let_values.get(address(node.expr))
-            value = replacement = self._terms.get(bound) if bound else None
+            value = replacement = self.made.get(bound)
         elif isinstance(node.expr, relay.Let) and address(node.expr.var) not in self._pinned:
             value, replacement = term.inputs
         else:

@@ -6,12 +6,9 @@ import numpy as np
 import tvm
 from tvm import relay
 
-from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, Type
-from tvm_ext.ir.numpy_math import DIVISIONS
-from tvm_ext.ir.numpy_ops import Value, evaluate_call, fits_numpy
-from tvm_ext.ir.static import is_static
+from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, Type, is_static
+from tvm_ext.ir.operators import DIVISIONS, TABLE, Value, evaluate_call, fits_numpy, is_pure
 from tvm_ext.simplify import terms
-from tvm_ext.simplify.effects import is_pure
 from tvm_ext.simplify.terms import Term
 from tvm_ext.support import stock
 
@@ -24,8 +21,6 @@ PACKING_GROWTH = 256
 LARGEST_BLOCK = 64
 
 _WEIGHTED = ("nn.conv", "nn.dense", "nn.contrib_conv", "nn.contrib_depthwise", "nn.contrib_dense")
-# Where NumPy declines these, TVM's code could trap or read out of bounds, in this process.
-_MAY_CRASH = (*DIVISIONS, "gather", "gather_nd", "adv_index", "take", "nn.pad", "nn.mirror_pad")
 
 
 class Folder:
@@ -75,7 +70,7 @@ def _by_tvm(term: Term) -> Term | None:
         return None
     is_float_division = term.op in DIVISIONS and "float" in term.inputs[0].tensor.dtype
     is_safe = term.attrs.get("mode") in ("clip", "wrap") or term.attrs.get("pad_mode") == "constant"
-    if term.op in _MAY_CRASH and not (is_float_division or is_safe):
+    if term.op in TABLE and TABLE[term.op].may_trap and not (is_float_division or is_safe):
         return None
     try:
         with stock.quiet_and_offline():

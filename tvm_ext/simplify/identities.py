@@ -1,13 +1,12 @@
 """Single operators that give back their input."""
 
-import numpy as np
-from tvm.relay.dataflow_pattern import DFPattern, is_constant, wildcard
+from tvm.relay.dataflow_pattern import DFPattern
 
-from tvm_ext.ir.numpy_moves import RESHAPES, permutation, slices
+from tvm_ext.ir.operators import RESHAPES, Family, named
+from tvm_ext.ir.operators.numpy_moves import permutation
+from tvm_ext.ir.slices import read_slice
 from tvm_ext.simplify.rule import Rule, call_of
 from tvm_ext.simplify.terms import Term
-
-_POOLS = [f"{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)]
 
 
 class Identity(Rule):
@@ -35,7 +34,7 @@ class DropIdentityReshape(Identity):
 class DropIdentityCast(Identity):
     """cast(x) -> x, when the dtype stays. Bit-exact."""
 
-    ops = ("cast", "cast_like", "reinterpret")
+    ops = ("cast", *named(Family.RETYPE))
     needs_static_shapes = False
 
     def changes_nothing(self, root: Term) -> bool:
@@ -55,7 +54,7 @@ class DropIdentityTile(Identity):
 class DropIdentityBroadcast(Identity):
     """broadcast_to(x) -> x, when x has that shape already. Bit-exact."""
 
-    ops = ("broadcast_to", "broadcast_to_like")
+    ops = named(Family.BROADCAST)
 
 
 class DropIdentityTranspose(Rule):
@@ -98,26 +97,16 @@ class DropIdentityPad(Identity):
 class DropIdentitySlice(Identity):
     """strided_slice(x) -> x, when it takes everything and reverses nothing. Bit-exact."""
 
-    ops = ("strided_slice", "slice_like")
+    ops: tuple[str, ...] = ("strided_slice", "slice_like")
 
     def changes_nothing(self, root: Term) -> bool:
-        if root.op == "slice_like":
-            return True
-        taken = slices(root.attrs, root.shape)
-        return taken is not None and all(
-            range(size)[part] == range(size) for part, size in zip(taken, root.shape, strict=True)
-        )
+        return read_slice(root) == tuple(map(range, root.shape))
 
 
-class DropIdentityTake(Identity):
+class DropIdentityTake(DropIdentitySlice):
     """take(x, [0, 1, ...], axis) -> x, when the indices count the whole axis. Bit-exact."""
 
-    def matches(self) -> DFPattern:
-        return call_of("take", wildcard(), is_constant())
-
-    def changes_nothing(self, root: Term) -> bool:
-        indices = root.inputs[1].value
-        return not root.attrs["batch_dims"] and np.array_equal(indices, np.arange(indices.size))
+    ops = ("take",)
 
 
 class DropIdentityPool(Identity):
@@ -126,11 +115,7 @@ class DropIdentityPool(Identity):
     Bit-exact for finite x, but that TVM's average turns -0.0 into 0.0.
     """
 
-    ops = (
-        *(f"nn.{kind}{pool}" for kind in ("", "adaptive_") for pool in _POOLS),
-        "nn.global_max_pool2d",
-        "nn.global_avg_pool2d",
-    )
+    ops = named(Family.POOL)
 
     def changes_nothing(self, root: Term) -> bool:
         attrs = root.attrs

@@ -7,7 +7,7 @@ import numpy as np
 from tvm import relay
 from tvm.relay.dataflow_pattern import DFPattern, is_tuple_get_item
 
-from tvm_ext.ir.numpy_ops import fits_numpy
+from tvm_ext.ir.operators import fits_numpy
 from tvm_ext.simplify import terms
 from tvm_ext.simplify.rule import Rule, call_of
 from tvm_ext.simplify.terms import Term, elementwise

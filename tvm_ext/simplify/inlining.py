@@ -4,9 +4,9 @@ import tvm
 from tvm import relay
 
 from tvm_ext.ir.graph import Graph, Kind, Node, address, is_sealed, same
-from tvm_ext.ir.lets import let_values
+from tvm_ext.ir.lets import LetSubstitution, let_values
+from tvm_ext.ir.operators import is_stateful
 from tvm_ext.ir.passes import open_functions, rewrite_functions
-from tvm_ext.simplify.effects import is_stateful
 
 _with_fresh_variables = tvm.get_global_func("relay._transform.dedup")
 
@@ -17,7 +17,7 @@ def flatten(mod: tvm.IRModule) -> tvm.IRModule:
     A module with references or stateful operators stays: its `let`s fix the order of effects.
     """
     functions = open_functions(mod)
-    nodes = [node for _, function in functions for node in Graph(function.body).nodes]
+    nodes = [node for _, function in functions for node in Graph.of(function.body).nodes]
     if not any(isinstance(node.expr, relay.Let) or _callee(node) for node in nodes):
         return mod
     if any(_has_effects(function) for _, function in functions):
@@ -92,16 +92,7 @@ def _substitute_lets(graph: Graph) -> relay.Expr:
         # A closure may refer to itself, so it goes only once nothing refers to it.
         if var not in pinned and not (isinstance(value.expr, relay.Function) and var in mentioned)
     }
-    new: dict[Node, relay.Expr] = {}
-    for node in graph.nodes:
-        inputs = [new[source] for source in node.inputs]
-        if node.kind is Kind.VAR and address(node.expr) in values:
-            new[node] = new[values[address(node.expr)]]
-        elif isinstance(node.expr, relay.Let) and address(node.expr.var) in values:
-            new[node] = inputs[1]
-        else:
-            new[node] = node.with_inputs(inputs)
-    return new[graph.result]
+    return LetSubstitution(values).mutate(graph.result)
 
 
 def _parts(function: tvm.ir.BaseFunc) -> list[relay.Expr]:

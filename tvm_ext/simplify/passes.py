@@ -6,7 +6,7 @@ from collections.abc import Callable
 import tvm
 from tvm import relay
 
-from tvm_ext.ir.graph import read_type
+from tvm_ext.ir.graph import is_static, read_type
 from tvm_ext.ir.passes import (
     PREFIX,
     module_pass,
@@ -15,7 +15,6 @@ from tvm_ext.ir.passes import (
     typed,
     with_functions,
 )
-from tvm_ext.ir.static import is_static
 from tvm_ext.simplify import arithmetic, chains, identities, inference, scales, tuples
 from tvm_ext.simplify.engine import Rewrites
 from tvm_ext.simplify.inlining import flatten

@@ -9,8 +9,7 @@ import tvm
 from tvm import relay
 
 from tvm_ext.ir.graph import Graph, Kind, Node, address
-from tvm_ext.ir.numpy_moves import RESHAPES
-from tvm_ext.simplify.effects import is_pure
+from tvm_ext.ir.operators import RESHAPES, is_pure
 from tvm_ext.simplify.terms import Term
 
 Scope = tuple[tuple[Node, int], ...]  # the branches and closures around a node, outermost first

@@ -16,13 +16,13 @@ import tvm
 from tvm import relay
 
 from tvm_ext.ir import graph
-from tvm_ext.ir.graph import Kind, Node, TensorType, Type
-from tvm_ext.ir.numpy_ops import Value, fits_numpy
-from tvm_ext.ir.static import is_static
+from tvm_ext.ir.graph import Expression, Kind, Node, TensorType, Type, is_static
+from tvm_ext.ir.mutator import Mutator
+from tvm_ext.ir.operators import Value, fits_numpy
 
 
 @dataclass(eq=False, repr=False)
-class Term:
+class Term(Expression):
     """A node of the graph on rewritten inputs or, if `node` is None, a new expression."""
 
     kind: Kind
@@ -42,16 +42,7 @@ class Term:
     def type(self) -> Type:
         return self.node.type if self.node else inferred_type(self)
 
-    @property
-    def tensor(self) -> TensorType:
-        assert isinstance(self.type, TensorType), self.op
-        return self.type
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.tensor.shape
-
-    @property
+    @cached_property
     def attrs(self) -> dict[str, Any]:
         return self.template.attrs if self.template else {}
 
@@ -85,10 +76,17 @@ class Term:
         """Whether this is a constant that NumPy can compute with."""
         return self.kind is Kind.CONSTANT and fits_numpy(self.type)
 
-    @property
-    def is_static(self) -> bool:
-        """Whether the shapes of the result and of every input are fixed."""
-        return is_static(self.type) and all(is_static(source.type) for source in self.inputs)
+    def with_inputs(self, inputs: list[relay.Expr]) -> relay.Expr:
+        if self.node:
+            return self.node.with_inputs(inputs)
+        if self.kind is Kind.CONSTANT:
+            return self.store()
+        span = self.replaces.expr.span if self.replaces else None
+        if self.kind is Kind.TUPLE:
+            return relay.Tuple(inputs, span)
+        if self.kind is Kind.ITEM:
+            return relay.TupleGetItem(inputs[0], self.index, span)
+        return _new_call(self, inputs, span)
 
     def on(self, *inputs: Term, result: Type = None) -> Term:
         """A new call of the same operator with the same attributes and, by default, type."""
@@ -163,28 +161,7 @@ def inferred_type(term: Term) -> Type:
 
 def to_relay(result: Term) -> relay.Expr:
     """The expression of a term. Whatever did not change is the very same object as before."""
-    made: dict[Term, relay.Expr] = {}
-    stack = [result]
-    while stack:
-        term = stack[-1]
-        if waiting := [source for source in term.inputs if source not in made]:
-            stack.extend(waiting)
-        elif stack.pop() not in made:
-            made[term] = _expression(term, [made[source] for source in term.inputs])
-    return made[result]
-
-
-def _expression(term: Term, inputs: list[relay.Expr]) -> relay.Expr:
-    if term.node:
-        return term.node.with_inputs(inputs)
-    if term.kind is Kind.CONSTANT:
-        return term.store()
-    span = term.replaces.expr.span if term.replaces else None
-    if term.kind is Kind.TUPLE:
-        return relay.Tuple(inputs, span)
-    if term.kind is Kind.ITEM:
-        return relay.TupleGetItem(inputs[0], term.index, span)
-    return _new_call(term, inputs, span)
+    return Mutator().mutate(result)
 
 
 def _new_call(term: Term, inputs: list[relay.Expr], span: relay.Span | None) -> relay.Call:

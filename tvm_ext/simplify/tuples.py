@@ -2,8 +2,8 @@
 
 from tvm.relay.dataflow_pattern import DFPattern, is_tuple, is_tuple_get_item
 
-from tvm_ext.ir.graph import Kind, TensorType
-from tvm_ext.ir.numpy_moves import slices
+from tvm_ext.ir.operators import data_of
+from tvm_ext.ir.slices import read_slice
 from tvm_ext.simplify import terms
 from tvm_ext.simplify.rule import Rule, call_of
 from tvm_ext.simplify.terms import Term
@@ -109,18 +109,11 @@ def _axis(term: Term, tensor: Term) -> int:
 
 def _piece(term: Term, axis: int) -> tuple[Term, int] | None:
     """The tensor that `term` is cut from along `axis` alone, and where it starts."""
-    if term.kind is Kind.ITEM and (split := term.inputs[0]).op == "split":
-        if not split.is_static or _axis(split, term) != axis:
-            return None
-        assert isinstance(split.type, tuple)
-        before = [part for part in split.type[: term.index] if isinstance(part, TensorType)]
-        return split.inputs[0], sum(part.shape[axis] for part in before)
-    if term.op != "strided_slice" or not term.is_static:
+    if (taken := read_slice(term)) is None:
         return None
-    whole = term.inputs[0]
-    if (taken := slices(term.attrs, whole.shape)) is None:
+    whole, ranges = data_of(term), list(taken)
+    if len(term.shape) != len(whole.shape):  # a take that drops its axis, or adds one
         return None
-    ranges = [range(size)[part] for size, part in zip(whole.shape, taken, strict=True)]
     cut = ranges.pop(axis)
     others = [range(size) for number, size in enumerate(whole.shape) if number != axis]
     return (whole, cut.start) if ranges == others and cut.step == 1 else None

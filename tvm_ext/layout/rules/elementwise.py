@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from tvm import relay
 
-from tvm_ext.ir.graph import TensorType, constant
-from tvm_ext.ir.numpy_math import DIVISIONS
-from tvm_ext.ir.numpy_ops import evaluate_call
+from tvm_ext.ir.graph import DYNAMIC, TensorType, constant
+from tvm_ext.ir.index_map import Shape
+from tvm_ext.ir.layouts import Layout
+from tvm_ext.ir.operators import DIVISIONS, Family, evaluate_call, named
 from tvm_ext.layout.dataflow import Operation, Value
-from tvm_ext.layout.layouts import DYNAMIC, Layout, Shape
 from tvm_ext.layout.terms import Placed, Term
 from tvm_ext.layout.variants import (
     UNREAD,
@@ -24,18 +24,6 @@ from tvm_ext.layout.variants import (
     with_attributes,
 )
 
-_UNARY = """
-    abs acos acosh asin asinh atan atanh bitwise_not cast ceil clip copy cos cosh erf exp fast_erf
-    fast_exp fast_tanh fixed_point_multiply floor isfinite isinf isnan log log10 log2 logical_not
-    negative nn.dropout nn.leaky_relu nn.relu ones_like round rsqrt sigmoid sign sin sinh sqrt tan
-    tanh trunc zeros_like full_like annotation.cast_hint annotation.stop_fusion
-    relay.op.annotation.simulated_quantize
-"""
-_BROADCAST = """
-    add bitwise_and bitwise_or bitwise_xor equal greater greater_equal left_shift less less_equal
-    logical_and logical_or logical_xor maximum minimum multiply not_equal power right_shift
-    subtract where
-"""
 _ANY_LAYOUT = "runs as it is; constants are packed"
 
 
@@ -53,14 +41,7 @@ def aligned(operand: Placed, axes: Sequence[int], frame: Layout) -> Term:
     return operand.term.reshape(shape)
 
 
-@rule(
-    *_UNARY.split(),
-    *_BROADCAST.split(),
-    *DIVISIONS,
-    family="Elementwise",
-    dynamic=True,
-    packed=_ANY_LAYOUT,
-)
+@rule(*named(Family.ELEMENTWISE), family="Elementwise", dynamic=True, packed=_ANY_LAYOUT)
 def elementwise(op: Operation) -> Relation | Refusal:
     shape = op.results[0].shape
     if any(DYNAMIC in value.shape and value.rank < len(shape) for value in op.operands):
@@ -119,7 +100,7 @@ def _result_lane(op: Operation, lanes: list[Any]) -> Any:
     return result[()] if isinstance(result, np.ndarray) else None
 
 
-@rule("cast_like", "reinterpret", family="Elementwise", packed=_ANY_LAYOUT)
+@rule(*named(Family.RETYPE), family="Elementwise", packed=_ANY_LAYOUT)
 def retype(op: Operation) -> Relation | Refusal:
     result = op.results[0]
     if op.operands[0].shape != result.shape:
@@ -134,7 +115,7 @@ def retype(op: Operation) -> Relation | Refusal:
     return framed(op, lambda _: emit, [whole, *[UNREAD] * (len(op.operands) - 1), whole])
 
 
-@rule("broadcast_to", "broadcast_to_like", family="Elementwise", packed=_ANY_LAYOUT)
+@rule(*named(Family.BROADCAST), family="Elementwise", packed=_ANY_LAYOUT)
 def broadcast(op: Operation) -> Relation:
     shape = op.results[0].shape
     data, result = (broadcast_axes(value, shape) for value in (op.operands[0], op.results[0]))
@@ -149,7 +130,7 @@ def broadcast(op: Operation) -> Relation:
     return framed(op, plan, [data, *[UNREAD] * (len(op.operands) - 1), result])
 
 
-@rule("nn.bias_add", "nn.prelu", family="Per channel", dynamic=True, packed="a broadcast operator")
+@rule(*named(Family.PER_CHANNEL), family="Per channel", dynamic=True, packed="a broadcast operator")
 def per_channel(op: Operation) -> Relation | Refusal:
     data, vector = op.operands
     axis = op.attrs["axis"] % data.rank

@@ -1,15 +1,13 @@
 """Operators that cut, join or repeat along axes. On a packed axis they must move whole blocks."""
 
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any
 
 import numpy as np
 from tvm import relay
 
-from tvm_ext.ir import numpy_moves
+from tvm_ext.ir.layouts import Layout
+from tvm_ext.ir.slices import read_slice, read_split
 from tvm_ext.layout.dataflow import Operation
-from tvm_ext.layout.layouts import Layout
 from tvm_ext.layout.terms import Placed
 from tvm_ext.layout.variants import (
     AS_WRITTEN,
@@ -36,9 +34,13 @@ def cuts_block(frame: Layout, axis: int, offsets: Sequence[int]) -> bool:
     return any(offset % (frame.block(axis) or 1) for offset in offsets)
 
 
-def _common_padding(operands: Sequence[Placed]) -> Any:
-    first, *others = [operand.padding for operand in operands if operand.is_padded] or [None]
-    return first if all(other == first for other in others) else None
+def _joining(op: Operation, axis: int) -> Emitter:
+    def emit(*fields: Placed) -> Emitted:
+        first, *others = [field.padding for field in fields if field.is_padded] or [None]
+        padding = first if all(other == first for other in others) else None
+        return Emitted(op.call([relay.Tuple(expressions(fields))], axis=axis), padding)
+
+    return emit
 
 
 @rule("concatenate", family="Joining", computes=False, dynamic=True, packed=_WHOLE_BLOCKS)
@@ -48,10 +50,7 @@ def concatenate(op: Operation) -> Relation:
     def plan(frame: Layout) -> Emitter | Refusal:
         if cuts_block(frame, axis, [value.shape[axis] for value in op.operands[:-1]]):
             return CUTS_A_BLOCK
-        return lambda *fields: Emitted(
-            op.call([relay.Tuple(expressions(fields))], axis=frame.outer(axis)),
-            _common_padding(fields),
-        )
+        return _joining(op, frame.outer(axis))
 
     return framed(op, plan)
 
@@ -60,9 +59,9 @@ def concatenate(op: Operation) -> Relation:
 def split(op: Operation) -> Relation | Refusal:
     data = op.operands[0]
     axis = op.attrs["axis"] % data.rank
-    *offsets, end = accumulate(value.shape[axis] for value in op.results)
-    if end != data.shape[axis]:
+    if (parts := read_split(op.node)) is None:
         return "its parts do not add up to the tensor"
+    offsets = [part[axis].start for part in parts[1:]]
 
     def plan(frame: Layout) -> Emitter | Refusal:
         if cuts_block(frame, axis, offsets):
@@ -78,9 +77,7 @@ def split(op: Operation) -> Relation | Refusal:
 @rule("strided_slice", "slice_like", family="Slices", computes=False, packed="from a block's start")
 def strided_slice(op: Operation) -> Relation | Refusal:
     old, new = op.operands[0].shape, op.results[0].shape
-    taken = tuple(map(slice, new)) if op.name == "slice_like" else numpy_moves.slices(op.attrs, old)
-    ranges = [range(extent)[part] for extent, part in zip(old, taken or (), strict=False)]
-    if tuple(map(len, ranges)) != new or not new:
+    if not (ranges := read_slice(op.node)):
         return "its bounds are unusual"
 
     def plan(frame: Layout) -> Emitter | Refusal:
@@ -227,12 +224,7 @@ def stack(op: Operation) -> Relation:
     axis = op.attrs["axis"] % rank
 
     def plan(frame: Layout) -> Emitter | Refusal:
-        if frame.block(axis):
-            return _NEEDS_WHOLE_AXIS
-        return lambda *fields: Emitted(
-            op.call([relay.Tuple(expressions(fields))], axis=frame.outer(axis)),
-            _common_padding(fields),
-        )
+        return _NEEDS_WHOLE_AXIS if frame.block(axis) else _joining(op, frame.outer(axis))
 
     field = Axes([x for x in range(rank) if x != axis])
     return framed(op, plan, [*[field] * len(op.operands), Axes(range(rank))])

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from tvm import relay
 
 from tvm_ext.ir.graph import constant
+from tvm_ext.ir.layouts import Layout
 from tvm_ext.layout.dataflow import Operation
-from tvm_ext.layout.layouts import Layout
 from tvm_ext.layout.variants import (
     AS_WRITTEN,
     Axes,

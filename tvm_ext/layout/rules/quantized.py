@@ -6,10 +6,10 @@ import tvm
 from tvm import relay
 
 from tvm_ext.ir.graph import Graph
+from tvm_ext.ir.layouts import Layout
 from tvm_ext.ir.passes import open_functions
 from tvm_ext.ir.quantization import Arithmetic, arithmetic_of
 from tvm_ext.layout.dataflow import Operation, Value
-from tvm_ext.layout.layouts import Layout
 from tvm_ext.layout.rules.elementwise import aligned, broadcast_axes
 from tvm_ext.layout.rules.indexing import CUTS_A_BLOCK, cuts_block
 from tvm_ext.layout.terms import Placed
@@ -29,18 +29,7 @@ from tvm_ext.layout.variants import (
 )
 
 _PER_TENSOR = "runs as it is, with one scale per tensor"
-_TABLES = (
-    "abs",
-    "erf",
-    "exp",
-    "hardswish",
-    "leaky_relu",
-    "log",
-    "rsqrt",
-    "sigmoid",
-    "sqrt",
-    "tanh",
-)
+_TABLES = "abs erf exp hardswish leaky_relu log rsqrt sigmoid sqrt tanh"
 
 
 def has_foreign_rounding(mod: tvm.IRModule) -> bool:
@@ -49,7 +38,7 @@ def has_foreign_rounding(mod: tvm.IRModule) -> bool:
         str(node.op).startswith("qnn.")
         for _, function in open_functions(mod)
         if arithmetic_of(function) is not Arithmetic.TVM
-        for node in Graph(function.body).calls()
+        for node in Graph.of(function.body).calls()
     )
 
 
@@ -85,7 +74,9 @@ def quantize(op: Operation) -> Relation | Refusal:
     return framed(op, plan, on_first_operand(op))
 
 
-@rule(*(f"qnn.{name}" for name in _TABLES), family="Quantized arithmetic", packed=_PER_TENSOR)
+@rule(
+    *(f"qnn.{name}" for name in _TABLES.split()), family="Quantized arithmetic", packed=_PER_TENSOR
+)
 def unary(op: Operation) -> Relation | Refusal:
     if not _per_tensor(op.operands[1:]):
         return "it has scales per channel"

@@ -7,9 +7,9 @@ import numpy as np
 from tvm import relay
 
 from tvm_ext.ir.graph import constant
-from tvm_ext.ir.numpy_math import reduced_axes
+from tvm_ext.ir.layouts import Layout
+from tvm_ext.ir.operators.axes import reduced_axes
 from tvm_ext.layout.dataflow import Operation
-from tvm_ext.layout.layouts import Layout
 from tvm_ext.layout.terms import Placed
 from tvm_ext.layout.variants import (
     Axes,
@@ -27,8 +27,7 @@ _BOTH_PARTS = "reduces blocks and lanes; padding is masked"
 
 
 def _axes(op: Operation) -> tuple[int, ...]:
-    """Empty where TVM's own reading of the attributes is unclear."""
-    return () if op.attrs["axis"] == () else reduced_axes(op.attrs, op.operands[0].rank)
+    return reduced_axes(op.attrs, op.operands[0].rank) or ()
 
 
 def _ports(op: Operation, reduced: tuple[int, ...]) -> list[Axes]:

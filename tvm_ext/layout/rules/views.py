@@ -4,9 +4,12 @@ from collections.abc import Callable
 
 from tvm import relay
 
-from tvm_ext.ir.numpy_moves import RESHAPES, permutation
+from tvm_ext.ir.graph import DYNAMIC
+from tvm_ext.ir.index_map import Shape, inverse
+from tvm_ext.ir.layouts import Layout, read_repacking
+from tvm_ext.ir.operators import RESHAPES
+from tvm_ext.ir.operators.numpy_moves import permutation
 from tvm_ext.layout.dataflow import Operation
-from tvm_ext.layout.layouts import DYNAMIC, Layout, Shape, letters_of
 from tvm_ext.layout.terms import Placed
 from tvm_ext.layout.variants import (
     Emitted,
@@ -18,10 +21,6 @@ from tvm_ext.layout.variants import (
     rule,
     with_attributes,
 )
-
-__all__ = ["RESHAPES", "TRANSFORMS"]
-
-TRANSFORMS = ("layout_transform", "transpose")
 
 _Carry = Callable[[Layout], Layout | None]
 
@@ -54,8 +53,7 @@ def reshape(op: Operation) -> Relation:
 @rule("transpose", family="Transforms", computes=False, dynamic=True, packed="merges or vanishes")
 def transpose(op: Operation) -> Relation:
     axes = permutation(op.attrs, op.operands[0].rank)
-    inverse = [axes.index(axis) for axis in range(len(axes))]
-    return _view(op, lambda held: held.select(axes), lambda held: held.select(inverse))
+    return _view(op, lambda held: held.select(axes), lambda held: held.select(inverse(axes)))
 
 
 @rule(
@@ -66,16 +64,14 @@ def transpose(op: Operation) -> Relation:
     packed="merges or vanishes",
 )
 def layout_transform(op: Operation) -> Relation | Refusal:
-    source, target = op.attrs["src_layout"], op.attrs["dst_layout"]
-    names = letters_of(source)
-    old, new = (Layout.parse(text, names) for text in (source, target))
-    if old is None or new is None:
-        return "its layouts are not of the usual form"
     held = op.operands[0].shape
-    if len(held) != len(old.pieces) or (DYNAMIC in held and (old.is_packed or new.is_packed)):
+    if (layouts := read_repacking(op.attrs["src_layout"], op.attrs["dst_layout"], held)) is None:
+        return "its layouts are not of the usual form"
+    old, new = layouts
+    if DYNAMIC in held and (old.is_packed or new.is_packed):
         return "it packs a tensor of unknown shape"
     shape = old.logical(held)
-    if new.padded_axes(shape) or old.physical(shape) != held:
+    if new.padded_axes(shape):
         return "it adds padding"
     return _view(op, _through(old, new, shape), _through(new, old, shape))
 
@@ -90,7 +86,7 @@ def _through(old: Layout, new: Layout, shape: Shape) -> _Carry:
         if whole == new:
             return Layout.plain(len(new.pieces))
         split = whole and Layout(whole.pieces, old.names).reshaped(shape, parts)
-        return split and split.select([order.index(i) for i in range(len(order))])
+        return split and split.select(inverse(order))
 
     return carry
 

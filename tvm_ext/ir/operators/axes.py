@@ -1,0 +1,84 @@
+"""How operators map axes: as moves of a view, or as the axes that they reduce."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tvm_ext.ir.convolutions import read_pool
+from tvm_ext.ir.graph import Expression
+from tvm_ext.ir.index_map import Broadcasting, Moves, Shape, Slicing, Transposing
+from tvm_ext.ir.layouts import read_repacking
+from tvm_ext.ir.operators.numpy_moves import permutation
+from tvm_ext.ir.slices import read_slice
+
+Axes = tuple[int, ...]
+
+
+def unmoved(call: Expression) -> Moves | None:
+    """Every element keeps its place; so it is too for a tile or a repeat that adds none."""
+    return () if call.inputs[0].tensor.elements == call.tensor.elements else None
+
+
+def transposing(call: Expression) -> Moves:
+    shape = call.inputs[0].shape
+    return (Transposing(shape, permutation(call.attrs, len(shape))),)
+
+
+def repacking(call: Expression) -> Moves | None:
+    shape = call.inputs[0].shape
+    layouts = read_repacking(call.attrs["src_layout"], call.attrs["dst_layout"], shape)
+    if layouts is None or unmoved(call) is None:  # it pads
+        return None
+    return layouts[0].moves_to(layouts[1], shape, call.shape)
+
+
+def broadcasting(call: Expression) -> Moves:
+    return (Broadcasting(call.inputs[0].shape, call.shape),)
+
+
+def slicing(part: Expression) -> Moves | None:
+    ranges = read_slice(part)
+    if ranges is None or any(taken.step < 0 and len(taken) > 1 for taken in ranges):
+        return None
+    return (Slicing((part if part.op else part.inputs[0]).inputs[0].shape, ranges),)
+
+
+@dataclass(frozen=True)
+class Reduction:
+    shape: Shape
+    axes: Axes  # in ascending order
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.axes)
+
+    @property
+    def spreading(self) -> Broadcasting:
+        """From the reduced shape back to the whole."""
+        kept = tuple(1 if axis in self.axes else size for axis, size in enumerate(self.shape))
+        return Broadcasting(kept, self.shape)
+
+
+def reduced_axes(attrs: dict[str, Any], rank: int) -> Axes | None:
+    """The axes that a reduction removes; None where TVM's own reading is unclear."""
+    if attrs["axis"] == () or not rank:
+        return None
+    if attrs["axis"] is None:
+        return tuple(range(rank))
+    named = {axis % rank for axis in attrs["axis"]}
+    return tuple(axis for axis in range(rank) if (axis in named) != bool(attrs["exclude"]))
+
+
+def named_axes(call: Expression) -> Axes | None:
+    return reduced_axes(call.attrs, len(call.inputs[0].shape))
+
+
+def one_axis(call: Expression) -> Axes | None:
+    return (call.attrs["axis"] % len(call.shape),) if call.shape else None
+
+
+def whole_image(call: Expression) -> Axes | None:
+    pool = read_pool(call)
+    if pool is None or not pool.is_global or pool.data.layout != pool.result.layout:
+        return None
+    return tuple(sorted(pool.data.axes[2:]))
