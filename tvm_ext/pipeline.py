@@ -41,6 +41,13 @@ def optimize(
 
     It holds only stock operators and external regions. Stock `relay.build` and the VM compile it
     right under `disabled_pass=tvm_ext.transform.UNSAFE_STOCK_PASSES`.
+
+    Args:
+        mod: A Relay module or function. It is not changed.
+        target: A TVM target. The default is the current one, or else this machine's CPU.
+        params: Weights by name, as NumPy or TVM arrays.
+        backends: Names of back ends to offload to, such as "dnnl". The first has priority.
+        records: A file that `tune` wrote.
     """
     target, mod = resolve_target(target), _bound(mod, params)
     cpu, _ = read_choices(records, mod, target)
@@ -59,7 +66,19 @@ def build(
     runtime: Runtime | None = None,
     mod_name: str = "default",
 ) -> ExecutorFactoryModule:
-    """Compile a module, as `relay.build` does, under the surrounding `PassContext`."""
+    """Compile a module, as `relay.build` does, under the surrounding `PassContext`.
+
+    Args:
+        mod: A Relay module or function. It is not changed.
+        target: A TVM target. The default is the current one, or else this machine's CPU.
+        params: Weights by name, as NumPy or TVM arrays.
+        backends: Names of back ends to offload to, such as "dnnl". The first has priority.
+        records: A file that `tune` wrote.
+        memory_limit_bytes: Raise `Error` if the working memory would be larger.
+        executor: As for `relay.build`. The default is the graph executor.
+        runtime: As for `relay.build`. The default is the C++ runtime.
+        mod_name: The model's name in the library, and part of its C names.
+    """
     target = resolve_target(target)
     executor = Executor("graph") if executor is None else executor
     runtime = Runtime("cpp") if runtime is None else runtime
@@ -104,10 +123,17 @@ def tune(
     key: str | None = None,
     progress: Progress | None = None,
 ) -> Summary:
-    """Time kernel schedules for `seconds`, and append the results to `records` for `build`.
+    """Time kernel schedules, and record the results for `build`. Returns a summary to print.
 
-    With `rpc="HOST:PORT"` they run on the boards that TVM's tracker lends under `key`.
-    `progress` is called with the fraction that is done and a line of text.
+    Args:
+        mod: A Relay module or function. It is not changed.
+        target: A TVM target. The default is the current one, or else this machine's CPU.
+        params: Weights by name, as NumPy or TVM arrays.
+        records: The file to append to. It is made if need be.
+        seconds: How long to tune.
+        rpc: "HOST:PORT" of a TVM RPC tracker, to measure on its boards.
+        key: The boards' key at the tracker.
+        progress: Called with the fraction that is done and a line of text.
     """
     resolved = resolve_target(target)
     tuner = Tuner(resolved, records, seconds=seconds, rpc=rpc, key=key, progress=progress)

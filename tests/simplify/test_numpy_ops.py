@@ -8,7 +8,7 @@ from tvm import relay
 
 from tests.simplify.support import assert_same_bits, interpret
 from tests.support import calls, module
-from tvm_ext.checking.equivalence import evaluate
+from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.ir.graph import TensorType, constant
 from tvm_ext.ir.operators import DIVISIONS, TABLE, evaluate_call
 

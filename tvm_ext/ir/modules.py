@@ -1,14 +1,13 @@
-"""Making inputs for a module, binding its weights, and comparing its results."""
+"""Taking a caller's module, and binding its weights."""
 
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import relay
 
 from tvm_ext.ir.graph import Graph, Kind, TensorType, address, constant, read_type
-from tvm_ext.ir.passes import typed, with_functions
+from tvm_ext.ir.passes import with_functions
 from tvm_ext.support.errors import Error
 
 Arrays = Mapping[str, Any]  # NumPy or TVM arrays by name
@@ -61,28 +60,3 @@ def _weight(var: relay.Var, value: Any) -> relay.Constant:
             f"{wanted.dtype}{list(wanted.shape)}. Give an array of that type and shape."
         )
     return value
-
-
-def random_array(tensor: TensorType, rng: np.random.Generator) -> np.ndarray:
-    """Floats from (-1, 1); integers from [-100, 100), or from [0, 200) without a sign."""
-    if tensor.dtype == "bool":
-        return np.asarray(rng.random(tensor.shape) < 0.5)
-    if "int" in tensor.dtype:
-        low = 0 if tensor.dtype.startswith("u") else -100
-        return np.asarray(rng.integers(low, low + 200, tensor.shape), tensor.dtype)
-    return np.asarray(rng.uniform(-1, 1, tensor.shape), tensor.dtype)
-
-
-def random_inputs(mod: tvm.IRModule, *, given: Arrays | None = None, seed: int = 0) -> dict:
-    """An array for each parameter of `main`: the given one, or a seeded random one."""
-    rng = np.random.default_rng(seed)
-    inputs = {}
-    for var in typed(mod)["main"].params:
-        name, tensor = str(var.name_hint), read_type(var.checked_type)
-        if given and name in given:
-            inputs[name] = given[name]
-        elif isinstance(tensor, TensorType):
-            inputs[name] = random_array(tensor, rng)
-        else:
-            raise Error(f'input "{name}" is no tensor of fixed shape. Give it in inputs={{...}}.')
-    return inputs

@@ -35,12 +35,14 @@ def register_layout_rule(
 
     With the name alone, the operator is elementwise and its inputs broadcast as NumPy's do.
 
-    axis_attrs: attributes that hold the axis, or axes, along which it is not elementwise. Those
-        axes stay whole and in order, and the attributes are renumbered.
-    layout_attr: an attribute that holds a layout such as "NHWC". It is rewritten, and only C is
-        ever packed.
-    plain_inputs: positions of the inputs to leave as they are, such as a lookup table.
-    packed: False if the operator can take its axes in another order, but no further axis.
+    Args:
+        op_name: A registered operator without a built-in rule.
+        axis_attrs: Attributes that hold the axis, or axes, along which it is not elementwise. Those
+            axes stay whole and in order, and the attributes are renumbered.
+        layout_attr: An attribute that holds a layout such as "NHWC". It is rewritten, and only C is
+            ever packed.
+        plain_inputs: Positions of the inputs to leave as they are, such as a lookup table.
+        packed: False if the operator can take its axes in another order, but no further axis.
     """
     known_operator(op_name)
     if op_name in RULES and RULES[op_name].family != OWN_FAMILY:
