@@ -10,7 +10,7 @@ from tvm.contrib import graph_executor
 
 from tvm_ext.checking.running import run_executor
 from tvm_ext.ir.graph import Graph, Kind, Node
-from tvm_ext.ir.numpy_ops import evaluate_call
+from tvm_ext.ir.operators import evaluate_call
 from tvm_ext.ir.passes import typed
 from tvm_ext.support import stock
 

@@ -69,8 +69,8 @@ def main(name: str, engine: str, folder: str, target: str | None = None) -> None
     facts["export_seconds"] = time.perf_counter() - start - facts["seconds"]
     if engine == "tvm_ext":
         mod, _ = tvm_ext.load(model.path, shapes=model.shapes or None)
-        heavy = ("nn.conv2d", "qnn.conv2d", "nn.dense", "qnn.dense", "nn.batch_matmul")
-        facts["multiply_adds"] = sum(map(multiply_adds, Graph(mod["main"].body).calls(*heavy)))
+        products = ("nn.conv2d", "qnn.conv2d", "nn.dense", "qnn.dense", "nn.batch_matmul")
+        facts["multiply_adds"] = sum(map(multiply_adds, Graph(mod["main"].body).calls(*products)))
         inputs = random_inputs(mod, as_indices=True)
         np.savez(Path(folder, f"{name}.inputs.npz"), **inputs)
     Path(f"{stem}.json").write_text(json.dumps(facts))

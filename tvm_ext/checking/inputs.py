@@ -7,14 +7,14 @@ import tvm
 
 from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, read_type
 from tvm_ext.ir.modules import Arrays
+from tvm_ext.ir.operators import DIVISIONS, RESHAPES
 from tvm_ext.ir.passes import typed
 from tvm_ext.support.errors import Error
 
 MASK = range(2)  # fit to be a mask, and an index into any table
 ONES = range(1, 2)  # fit to be a divisor too
 _LOOKUPS = ("take", "gather")
-_DIVISIONS = ("divide", "floor_divide", "mod", "floor_mod", "trunc_divide", "trunc_mod")
-_KEEPING_VALUES = ("cast", "reshape", "squeeze", "expand_dims", "transpose", "strided_slice")
+_KEEPING_VALUES = {*RESHAPES, "cast", "transpose", "strided_slice"}
 
 
 def random_array(
@@ -42,7 +42,7 @@ def random_inputs(
     that they index, or are 0 and 1.
     """
     main, rng = typed(mod)["main"], np.random.default_rng(seed)
-    nodes = Graph(main.body).nodes if as_indices else []
+    nodes = Graph.of(main.body).nodes if as_indices else []
     ranges = {str(node.expr.name_hint): _range(node) for node in nodes if node.kind is Kind.VAR}
     otherwise, inputs = ONES if as_indices else None, {}
     for var in main.params:
@@ -73,7 +73,7 @@ def _range(variable: Node) -> range:
     while pending:
         node = pending.pop()
         for user in node.users:
-            if user.op in _DIVISIONS and user.inputs[1] is node:
+            if user.op in DIVISIONS and user.inputs[1] is node:
                 low = 1
             elif user.op in _LOOKUPS and user.inputs[1] is node:
                 if isinstance(table := user.inputs[0].type, TensorType):

@@ -46,7 +46,7 @@ def evaluate(mod: tvm.IRModule, inputs: Arrays) -> list[np.ndarray]:
         if any(
             (node.op or "").startswith("qnn.")
             for _, f in open_functions(mod)
-            for node in Graph(f.body).nodes
+            for node in Graph.of(f.body).nodes
         ):
             # Lowering leaves reshapes of scalars, which the graph executor's planner cannot take.
             mod = relay.transform.FoldConstant()(relay.qnn.transform.CanonicalizeOps()(mod))

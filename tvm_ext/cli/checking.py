@@ -52,7 +52,7 @@ def _reference(
 
 def _rounds_floats(mod: tvm.IRModule) -> bool:
     """Integer TFLite models are bit-exact; other quantized ones round float results."""
-    graph = Graph(mod["main"].body)
+    graph = Graph.of(mod["main"].body)
     if arithmetic_of(mod["main"]) is Arithmetic.LITERT and not graph.calls("round"):
         return False
     return bool(graph.calls("qnn.quantize", "round"))
