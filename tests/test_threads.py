@@ -13,6 +13,7 @@ from tvm.relay.backend import te_compiler
 
 import tvm_ext
 from tests.support import module, run
+from tvm_ext.ir.depth import require_compilable_depth
 from tvm_ext.support import stock
 
 X = np.random.default_rng(0).standard_normal((2, 2, 2, 2)).astype("float32")
@@ -57,6 +58,20 @@ def test_a_build_takes_nothing_from_tvms_shared_cache_and_leaves_nothing():
 
     assert ran
     assert not te_compiler.get().items()
+
+
+def test_depth_is_judged_by_the_stack_that_the_thread_has():
+    deep = relay.var("x", shape=(1,))
+    for _ in range(1000):
+        deep = relay.negative(deep)
+    mod, earlier = module(deep), threading.stack_size(256 << 10)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        threading.stack_size(earlier)
+
+        with pytest.raises(tvm_ext.Error, match="levels deep"):
+            pool.submit(require_compilable_depth, mod).result()
+    require_compilable_depth(mod)
 
 
 def test_only_the_building_thread_is_quiet_and_offline(monkeypatch, caplog):

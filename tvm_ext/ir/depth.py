@@ -1,5 +1,6 @@
 """Refusing graphs on which TVM's recursive code would overflow the stack and end the process."""
 
+import ctypes
 import math
 import resource
 import threading
@@ -19,7 +20,7 @@ _BYTES_TO_COMPILE = 1024
 # Type inference does recurse into branches and closures, with 1,277 bytes each.
 _LEVELS_PER_NESTING = 6
 _RESERVED_FRACTION = 1 / 8  # for our callers, Python and LLVM
-_THREAD_STACK_BYTES = 2 << 20  # glibc's default where the limit is lifted
+_THREAD_STACK_BYTES = 2 << 20  # assumed where the C library does not tell
 
 
 def require_compilable_depth(mod: tvm.IRModule) -> None:
@@ -75,10 +76,13 @@ def _depth(callee: relay.Expr, mod: tvm.IRModule, known: dict[str, int]) -> int:
 
 
 def _stack_bytes() -> float:
-    limit, _ = resource.getrlimit(resource.RLIMIT_STACK)
-    is_unlimited = limit == resource.RLIM_INFINITY
     if threading.current_thread() is threading.main_thread():
-        return math.inf if is_unlimited else limit
-    chosen = threading.stack_size()
-    threading.stack_size(chosen)  # asking resets it
-    return chosen or (_THREAD_STACK_BYTES if is_unlimited else limit)
+        limit, _ = resource.getrlimit(resource.RLIMIT_STACK)
+        return math.inf if limit == resource.RLIM_INFINITY else limit
+    # threading.stack_size() is about future threads, and resets the setting for all when asked.
+    libc, size = ctypes.CDLL(None), ctypes.c_size_t(_THREAD_STACK_BYTES)
+    thread, attributes = ctypes.c_ulong(threading.get_ident()), (ctypes.c_uint64 * 16)()
+    if hasattr(libc, "pthread_getattr_np") and libc.pthread_getattr_np(thread, attributes) == 0:
+        libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+        libc.pthread_attr_destroy(attributes)
+    return size.value
