@@ -9,13 +9,13 @@ from tvm import relay
 from tvm_ext.codegen.fusion_limit import with_fusion_limit
 from tvm_ext.ir import kernel_call
 from tvm_ext.ir.aliases import is_join
+from tvm_ext.ir.convolutions import read_convolution, read_matrix_product
 from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, with_body
 from tvm_ext.ir.kernel_call import left_to_tvm, reason_for_tvm
 from tvm_ext.ir.passes import rewrite_functions, typed
 from tvm_ext.memory.program import ALIGNMENT
 from tvm_ext.support.target import triple
 
-_MATRIX_OPS = ("nn.conv2d", "nn.dense", "nn.matmul", "nn.batch_matmul")
 _NOT_SELECTED = "SelectKernels is off, by disabled_pass or an opt_level below 2"
 _SEALED = "the module has it inside a primitive or composite function"
 _WIDENS = "it widens the operands of an 8-bit product that is TVM's"
@@ -64,7 +64,7 @@ def fuse(mod: tvm.IRModule, target: tvm.target.Target) -> Fused:
         return _prepare(mod, node, inputs, is_x86)
 
     main = mod["main"]
-    body = relay.Tuple([Graph(main.body).rewrite(cut), *arguments])
+    body = relay.Tuple([Graph.of(main.body).rewrite(cut), *arguments])
     before = Graph(body)
     function = relay.Function([*main.params, *results], _marked(before, _NOT_SELECTED))
     with target:
@@ -106,15 +106,21 @@ def _prepare(
         return relay.bind(function.body, dict(zip(function.params, inputs, strict=True)))
     if call.op == "on_device":
         return inputs[0]
-    if is_x86 and call.op in _MATRIX_OPS and call.tensor.dtype == "int32":
+    if is_x86 and _is_8_bit_product(call):
         # Stock's 8-bit x86 kernels saturate on AVX2, and abort LLVM 22 on VNNI.
-        narrow = [source.tensor.dtype in ("int8", "uint8") for source in call.inputs]
-        if all(narrow):
-            return call.with_inputs([left_to_tvm(relay.cast(x, "int16"), _WIDENS) for x in inputs])
+        return call.with_inputs([left_to_tvm(relay.cast(x, "int16"), _WIDENS) for x in inputs])
     if is_join(call) and call.inputs[0].kind is Kind.TUPLE and _has_aligned_pieces(call):
         stop = relay.annotation.stop_fusion
         return stop(call.with_inputs([relay.Tuple([stop(piece) for piece in inputs[0].fields])]))
     return None
+
+
+def _is_8_bit_product(call: Node) -> bool:
+    """A quantized one has further inputs, and weights packed for 8-bit instructions a 7th axis."""
+    narrow = [getattr(source.type, "dtype", "") in ("int8", "uint8") for source in call.inputs]
+    if narrow != [True, True] or not (read_convolution(call) or read_matrix_product(call)):
+        return False
+    return call.tensor.dtype == "int32" and len(call.inputs[1].shape) < 7
 
 
 def _has_aligned_pieces(join: Node) -> bool:

@@ -7,14 +7,9 @@ input twice, the expression doubles at every step, and lowering it never ends.
 from tvm import relay
 
 from tvm_ext.ir.graph import Graph, Kind, Node, TensorType
+from tvm_ext.ir.operators import TABLE
 
 _MOST_TERMS = 96
-# Any other operator counts as reading each input twice, as `isnan`, `sign` and `mod` do.
-_READ_ONCE = {
-    *("add", "subtract", "multiply", "divide", "negative", "maximum", "minimum", "clip", "cast"),
-    *("nn.bias_add", "nn.relu", "where", "concatenate", "left_shift", "right_shift"),
-    *("reshape", "squeeze", "expand_dims", "transpose", "layout_transform", "strided_slice"),
-}
 
 
 def is_injective(node: Node) -> bool:
@@ -30,7 +25,8 @@ def with_fusion_limit(graph: Graph) -> relay.Expr:
         is_call = node.kind is Kind.CALL
         if not (is_injective(node) if is_call else node.kind in (Kind.TUPLE, Kind.ITEM)):
             return None
-        reads = 2 if is_call and node.op not in _READ_ONCE else 1
+        # Unless its row says otherwise, an operator counts as reading twice, as `sign` does.
+        reads = 1 if not is_call or (node.op in TABLE and TABLE[node.op].reads_once) else 2
         total = 1 + reads * sum(terms.get(source, 0) for source in node.inputs)
         if total > _MOST_TERMS and is_call and isinstance(node.type, TensorType):
             return relay.annotation.stop_fusion(node.with_inputs(inputs))

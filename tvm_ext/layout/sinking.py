@@ -7,14 +7,13 @@ from tvm import relay
 
 from tvm_ext.ir.graph import Graph
 from tvm_ext.ir.operators import TRANSFORMS
-from tvm_ext.ir.passes import module_pass, open_functions, registered, rewrite_functions, typed
+from tvm_ext.ir.passes import module_pass, open_functions, rewrite_functions, typed
 from tvm_ext.layout.dataflow import Dataflow
 from tvm_ext.layout.planning import Goal, modelled_cost, written_transforms
 from tvm_ext.layout.rewriting import place_layouts
 from tvm_ext.layout.rules.quantized import has_foreign_rounding
 
 
-@registered
 def SinkLayoutTransforms() -> tvm.transform.Pass:
     """Move `layout_transform` and `transpose` up or down, to where they cost least or cancel.
 

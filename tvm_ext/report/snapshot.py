@@ -61,7 +61,7 @@ class Snapshot:
         constants, fused = 0, False
         pending = list(self.relay_functions.values())
         while pending:
-            for node in Graph(pending.pop().body).nodes:
+            for node in Graph.of(pending.pop().body).nodes:
                 constants += node.kind is Kind.CONSTANT
                 if node.op is not None:
                     operators.append(node.op)

@@ -22,13 +22,13 @@ def describe(snapshot: Snapshot | None, explained: list[Entry]) -> tuple[list[En
     # Instruments must not see this inference; a module that has no types is drawn without.
     with contextlib.suppress(tvm.TVMError), tvm.transform.PassContext():
         mod = typed(mod)
-    graph = Graph(mod["main"].body)
+    graph = Graph.of(mod["main"].body)
     return _operators(graph, snapshot.relay_functions), _transforms(graph, list(explained))
 
 
 def count_transforms(mod: tvm.IRModule, explained: list[Entry]) -> int:
     """How many transforms `describe` would list for this typed module."""
-    return len(_transforms(Graph(mod["main"].body), list(explained)))
+    return len(_transforms(Graph.of(mod["main"].body), list(explained)))
 
 
 def _operators(graph: Graph, functions: dict[str, relay.Function]) -> list[Entry]:

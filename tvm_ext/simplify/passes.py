@@ -11,7 +11,6 @@ from tvm_ext.ir.passes import (
     PREFIX,
     module_pass,
     open_functions,
-    registered,
     typed,
     with_functions,
 )
@@ -24,25 +23,21 @@ from tvm_ext.support import findings
 NO_OPS = (*identities.RULES, *tuples.RULES, *chains.RULES)
 
 
-@registered
 def DeduplicateConstants() -> tvm.transform.Pass:
     """Make constants of the same dtype, shape and bytes one, across all functions. Bit-exact."""
     return _pass("DeduplicateConstants", Rewrites(share_constants=True).run)
 
 
-@registered
 def EliminateNoOps() -> tvm.transform.Pass:
     """Remove operators that change nothing, and merge chains that only rearrange elements."""
     return _pass("EliminateNoOps", Rewrites(rules=NO_OPS).run)
 
 
-@registered
 def FoldConstants() -> tvm.transform.Pass:
     """Evaluate calls on constants, unless that would turn a small constant into a large one."""
     return _pass("FoldConstants", Rewrites(fold_constants=True).run)
 
 
-@registered
 def Simplify() -> tvm.transform.Pass:
     """Fold, remove no-ops and merge equal constants and subexpressions, to a fixed point.
 
@@ -51,13 +46,11 @@ def Simplify() -> tvm.transform.Pass:
     return _pass("Simplify", _simplify)
 
 
-@registered
 def PrepareInference() -> tvm.transform.Pass:
     """Make one flat graph of fixed shapes, without dropout and batch_norm, where possible."""
     return _pass("PrepareInference", _prepare_inference, opt_level=0)
 
 
-@registered
 def FoldScales() -> tvm.transform.Pass:
     """Move constant scales, shifts and zero padding into convolutions and dense layers."""
     return _pass("FoldScales", Rewrites(rules=(*scales.RULES, PoolBeforePointwise)).run)

@@ -73,7 +73,7 @@ def stamped(factory: GraphExecutorFactoryModule, target: Target) -> GraphExecuto
 def _memory_of_weights(mod: tvm.IRModule, params: Arrays | None) -> set[int]:
     given = list((params or {}).values())
     for _, function in open_functions(mod):
-        given += [node.expr for node in Graph(function.body).nodes if node.kind is Kind.CONSTANT]
+        given += [n.expr for n in Graph.of(function.body).nodes if n.kind is Kind.CONSTANT]
     arrays = (value.data if isinstance(value, relay.Constant) else value for value in given)
     return {array.handle.contents.data for array in arrays if isinstance(array, tvm.nd.NDArray)}
 
