@@ -105,7 +105,7 @@ def _place_all(
         return mod, {}
     targets = resolve(names, mod)
     mod = with_composites(typed(rewrite_functions(mod, straightened)), targets)
-    return mod, {var: place(Graph(f.body), targets, rules) for var, f in open_functions(mod)}
+    return mod, {var: place(Graph.of(f.body), targets, rules) for var, f in open_functions(mod)}
 
 
 def _symbols(

@@ -8,8 +8,9 @@ from tvm import relay
 from tvm.relay.op.contrib.register import get_pattern_table
 
 from tvm_ext import backends
-from tvm_ext.backends.backend import Backend, Match, Unsupported
+from tvm_ext.backends.backend import Backend, Unsupported
 from tvm_ext.ir.graph import Graph, Kind, Node, same, with_body
+from tvm_ext.ir.mutator import Mutator
 from tvm_ext.ir.passes import open_functions, rewrite_functions, typed, with_functions
 from tvm_ext.partition.dataflow import already_annotated
 from tvm_ext.partition.inline import applied, composite_name
@@ -94,7 +95,7 @@ class OwnTarget(Target):
         return typed(rewrite_functions(mod, self._merge_matches))
 
     def _merge_matches(self, graph: Graph) -> relay.Expr:
-        matches: dict[Node, Match] = {}
+        composites = {}
         taken: set[Node] = set()
         for node in graph.calls():
             if node.op and node not in taken:
@@ -103,16 +104,9 @@ class OwnTarget(Target):
                 except Unsupported:
                     continue
                 taken.update(match.nodes)
-                matches[match.nodes[-1]] = match
-        new: dict[Node, relay.Expr] = {}
-        for node in graph.nodes:
-            if match_here := matches.get(node):
-                attrs = {"Composite": f"{self.compiler}.{match_here.kind}"}
-                function, inputs = _composite(match_here.nodes, attrs | self._backend.options)
-                new[node] = relay.Call(function, [new[i] for i in inputs], span=node.expr.span)
-            elif node not in taken:
-                new[node] = node.with_inputs([new[source] for source in node.inputs])
-        return new[graph.result]
+                attrs = {"Composite": f"{self.compiler}.{match.kind}"} | self._backend.options
+                composites[match.nodes[-1]] = _composite(match.nodes, attrs)
+        return _Merging(composites).mutate(graph.result)
 
     def _operator_refusal(self, node: Node, op: str) -> str | None:
         try:
@@ -126,6 +120,22 @@ class OwnTarget(Target):
 
     def review(self, region: Callable[[], relay.Function]) -> dict[int, str]:
         return self._backend.review(region)
+
+
+class _Merging(Mutator[relay.Expr]):
+    """Calls each composite, given with the nodes that it takes, in place of its last node."""
+
+    def __init__(self, composites: dict[Node, tuple[relay.Function, list[Node]]]) -> None:
+        super().__init__()
+        self._composites = composites
+
+    def sources(self, node: Node) -> Sequence[Node]:
+        return self._composites[node][1] if node in self._composites else node.inputs
+
+    def rebuild(self, node: Node, inputs: list[relay.Expr]) -> relay.Expr:
+        if node not in self._composites:
+            return node.with_inputs(inputs)
+        return relay.Call(self._composites[node][0], inputs, span=node.expr.span)
 
 
 def resolve(names: Sequence[str], mod: tvm.IRModule) -> list[Target]:
@@ -145,7 +155,7 @@ def resolve(names: Sequence[str], mod: tvm.IRModule) -> list[Target]:
 
 
 def _used(target: Target, mod: tvm.IRModule) -> bool:
-    calls = (call for _, f in open_functions(mod) for call in Graph(f.body).calls())
+    calls = (call for _, f in open_functions(mod) for call in Graph.of(f.body).calls())
     return any(target.refusal(call) is None for call in calls)
 
 
