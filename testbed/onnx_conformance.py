@@ -11,11 +11,11 @@ import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
+from tvm_ext.frontend.tensor import DTYPES
 
 import tvm_ext
 from tvm_ext.checking.comparison import difference
 from tvm_ext.checking.running import run_library
-from tvm_ext.frontend.tensor import DTYPES
 from tvm_ext.support.errors import summarize
 
 # The operands that say a shape or an axis, by their names in the operators' schemas.

@@ -225,9 +225,10 @@ def test_the_work_for_a_layer_does_not_grow_with_the_graph(tmp_path, monkeypatch
         return infer(expr)
 
     monkeypatch.setattr(relay.transform, "InferTypeLocal", counting)
-    chain = " ".join(f"x{i + 1} = Add(x{i}, x{i // 2})" for i in range(300))
+    steps = (f"a{i} = Add(x{i}, x{i // 2})  x{i + 1} = LeakyRelu(a{i})" for i in range(300))
+    chain = " ".join(steps)
     tvm_ext.load(write(tmp_path, f"g (float[4] x0) => (x300) {{ {chain} }}"))
-    assert sizes == [3] * 300
+    assert sizes == [2] * 300  # and an Add needs no inference
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,14 @@ import numpy as np
 from tvm import relay
 
 from tvm_ext.frontend import limits
-from tvm_ext.frontend.tensor import Tensor, emit, emit_all
+from tvm_ext.ir.builder import (
+    DYNAMIC,
+    Tensor,
+    elementwise,
+    emit,
+    emit_all,
+    where,
+)
 from tvm_ext.support.errors import Error
 
 Pads = Sequence[tuple[int, int]]
@@ -29,19 +36,6 @@ def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
     return emit(relay.broadcast_to, x, wanted)
 
 
-def along(vector: Tensor, axis: int, x: Tensor) -> Tensor:
-    """A vector, shaped to broadcast along one axis of `x`."""
-    return vector.reshape(-1, *[1] * (x.rank - 1 - x.axis(axis)))
-
-
-def where(condition: Tensor, x: Tensor, y: Any) -> Tensor:
-    return emit(relay.where, condition, x, x.like(y))
-
-
-def clip(x: Tensor, low: float, high: float) -> Tensor:
-    return emit(relay.clip, x, float(low), float(high))
-
-
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     axis = parts[0].axis(axis)
     filled = [part for part in parts if 0 not in part.dims] or list(parts)
@@ -58,7 +52,7 @@ def split(x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
         raise Error(f"an axis of {x.shape[axis]} cannot be split into {list(sizes)}")
     starts = [0, *np.cumsum(sizes).tolist()]
     if 0 in sizes or len(sizes) == 1 or x.array is not None:
-        return [sliced(x, {axis: slice(*starts[i : i + 2])}) for i in range(len(sizes))]
+        return [x.sliced({axis: slice(*starts[i : i + 2])}) for i in range(len(sizes))]
     return emit_all(relay.split, x, len(sizes) if len(set(sizes)) == 1 else starts[1:-1], axis)
 
 
@@ -71,7 +65,7 @@ def squeeze(x: Tensor, axes: Sequence[int] | None) -> Tensor:
     if axes is None:
         axes = [axis for axis, extent in enumerate(x.shape) if extent == 1]
     dropped = sorted({x.axis(axis) for axis in axes})
-    if None in x.dims:
+    if x.is_dynamic:
         return emit(relay.squeeze, x, dropped)
     return x.reshape(*(extent for axis, extent in enumerate(x.shape) if axis not in dropped))
 
@@ -79,29 +73,11 @@ def squeeze(x: Tensor, axes: Sequence[int] | None) -> Tensor:
 def unsqueeze(x: Tensor, axes: Sequence[int]) -> Tensor:
     result = Tensor(None, [1] * (x.rank + len(axes)), x.dtype)
     for axis in sorted(result.axis(axis) for axis in axes):
-        if None in x.dims:
+        if x.is_dynamic:
             x = emit(relay.expand_dims, x, axis)
         else:
             x = x.reshape(*x.shape[:axis], 1, *x.shape[axis:])
     return x
-
-
-def sliced(x: Tensor, slices: dict[int, slice]) -> Tensor:
-    """Python's slicing, on the given axes."""
-    index = [slices.get(axis, slice(None)) for axis in range(x.rank)]
-    if x.array is not None:
-        return Tensor.of(x.array[tuple(index)])
-    ranges = [range(extent)[part] for extent, part in zip(x.shape, index, strict=True)]
-    if not all(ranges):
-        return Tensor.of(np.zeros([len(kept) for kept in ranges], x.dtype))
-    for axis, kept in enumerate(ranges):
-        if kept.step < 0:
-            x, last = emit(relay.reverse, x, axis), x.shape[axis] - 1
-            ranges[axis] = range(last - kept[0], last - kept[-1] + 1, -kept.step)
-    if tuple(map(len, ranges)) == x.shape:
-        return x
-    steps = [kept.step if len(kept) > 1 else 1 for kept in ranges]
-    return emit(relay.strided_slice, x, [r[0] for r in ranges], [r[-1] + 1 for r in ranges], steps)
 
 
 def take(x: Tensor, indices: Tensor | np.ndarray, axis: int) -> Tensor:
@@ -110,7 +86,7 @@ def take(x: Tensor, indices: Tensor | np.ndarray, axis: int) -> Tensor:
     extent = x.dims[axis]
     if not isinstance(indices, Tensor):
         indices = Tensor.of(indices, "int32")
-    if extent is None:
+    if extent == DYNAMIC:
         return emit(relay.take, x, indices, axis=axis, mode="wrap")
     if indices.array is None:
         indices = where(indices < 0, indices + extent, indices)
@@ -124,9 +100,7 @@ def take(x: Tensor, indices: Tensor | np.ndarray, axis: int) -> Tensor:
 def wrapped(indices: Tensor, extent: Any) -> Tensor:
     """Indices that may count from the end, as such from the start, and clamped to the axis."""
     forward = where(indices < 0, indices + extent, indices)
-    return emit(
-        relay.maximum, emit(relay.minimum, forward, indices.like(extent - 1)), indices.like(0)
-    )
+    return elementwise("maximum", elementwise("minimum", forward, extent - 1), 0)
 
 
 def flat_indices(indices: Tensor, shape: Sequence[int]) -> Tensor:
@@ -150,8 +124,7 @@ def gather_nd(x: Tensor, indices: Tensor, batches: int = 0) -> Tensor:
 
 def one_hot(indices: Tensor, depth: int, axis: int, on: Tensor, off: Tensor) -> Tensor:
     spread = unsqueeze(indices, [axis])
-    hot = emit(relay.equal, spread, along(indices.like(arange(depth)), axis, spread))
-    return where(hot, on, off)
+    return where(spread.equals(indices.like(arange(depth)).along(axis, spread)), on, off)
 
 
 def pad(x: Tensor, pads: Pads, value: Any = 0, mode: str = "constant") -> Tensor:
@@ -161,7 +134,7 @@ def pad(x: Tensor, pads: Pads, value: Any = 0, mode: str = "constant") -> Tensor
     shape = [extent + sum(pair) for extent, pair in zip(x.shape, pads, strict=True)]
     limits.check_shape(shape)
     crops = [slice(max(-before, 0), min(after, 0) or None) for before, after in pads]
-    x = sliced(x, dict(enumerate(crops)))
+    x = x.sliced(dict(enumerate(crops)))
     pads = [(max(before, 0), max(after, 0)) for before, after in pads]
     if mode == "constant":
         fill = x.like(value).reshape()
@@ -214,14 +187,14 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def gelu(x: Tensor, *, approximate: bool) -> Tensor:
     if approximate:
-        gate = emit(relay.tanh, (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
+        gate = elementwise("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
     else:
-        gate = emit(relay.erf, x * math.sqrt(0.5))
+        gate = elementwise("erf", x * math.sqrt(0.5))
     return x * (gate + 1) * 0.5
 
 
 def hard_swish(x: Tensor) -> Tensor:
-    return x * clip(x + 3, 0, 6) * (1 / 6)
+    return x * (x + 3).clip(0, 6) * (1 / 6)
 
 
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
@@ -236,20 +209,15 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
     return where(x < 0, x * slope, x)
 
 
-def round_half_even(x: Tensor) -> Tensor:
-    """Relay's `round` takes halves away from zero."""
-    rounded = emit(relay.round, x)
-    is_half = emit(relay.equal, emit(relay.abs, rounded - x), x.like(0.5))
-    return where(is_half, emit(relay.round, x * 0.5) * 2, rounded)
-
-
 def log_softmax(x: Tensor, axis: int) -> Tensor:
     shifted = x - emit(relay.max, x, axis, keepdims=True)
-    return shifted - emit(relay.log, emit(relay.sum, emit(relay.exp, shifted), axis, keepdims=True))
+    return shifted - elementwise(
+        "log", emit(relay.sum, elementwise("exp", shifted), axis, keepdims=True)
+    )
 
 
 def floor_mod(a: Tensor, b: Tensor) -> Tensor:
-    remainder = emit(relay.mod, a, b)
+    remainder = elementwise("mod", a, b)
     signs_differ = where(b < 0, remainder > 0, remainder < 0)
     return where(signs_differ, remainder + b, remainder)
 
@@ -257,8 +225,8 @@ def floor_mod(a: Tensor, b: Tensor) -> Tensor:
 def cumulate(
     scan: Callable[..., relay.Expr], x: Tensor, axis: int, *, exclusive: bool, reverse: bool
 ) -> Tensor:
-    flip = {x.axis(axis): slice(None, None, -1 if reverse else 1)}
-    return sliced(emit(scan, sliced(x, flip), x.axis(axis), exclusive=exclusive), flip)
+    flipped = [axis] if reverse else []
+    return emit(scan, x.flip(*flipped), x.axis(axis), exclusive=exclusive).flip(*flipped)
 
 
 def top_k(x: Tensor, count: int, axis: int, *, largest: bool) -> tuple[Tensor, Tensor]:
@@ -268,7 +236,7 @@ def top_k(x: Tensor, count: int, axis: int, *, largest: bool) -> tuple[Tensor, T
         raise Error(f"it cannot take {count} of {x.shape[axis]} values")
     # TVM's runtime sorts no narrow and no unsigned integers.
     if x.dtype == "uint64":
-        keys = emit(relay.bitwise_xor, x.astype("int64"), Tensor.of(-(2**63), "int64"))
+        keys = elementwise("bitwise_xor", x.astype("int64"), -(2**63))
     else:
         keys = x if x.is_float else x.astype("int64")
     values, indices = emit_all(relay.topk, keys, count, axis, is_ascend=not largest, dtype="int64")

@@ -6,7 +6,10 @@ from dataclasses import replace
 from tvm import relay
 
 from tvm_ext.frontend import arrays, limits
-from tvm_ext.frontend.tensor import Tensor, emit
+from tvm_ext.ir.builder import (
+    Tensor,
+    emit,
+)
 from tvm_ext.ir.windows import Window
 from tvm_ext.support.errors import Error
 
@@ -64,8 +67,7 @@ def convolve_transposed(x: Tensor, weight: Tensor, forward: Window, groups: int 
     spread = emit(relay.nn.dilate, x, [1, 1, *strides]) if max(strides) > 1 else x
     pads = [(a.span() - 1 - a.before, a.span() - 1 - a.overhang) for a in axes]
     spread = arrays.pad(spread, [(0, 0), (0, 0), *pads])
-    weight = arrays.sliced(weight, dict.fromkeys(range(2, x.rank), slice(None, None, -1)))
-    weight = weight.reshape(groups, -1, *weight.shape[1:]).moveaxis(1, 2)
+    weight = weight.flip(*range(2, x.rank)).reshape(groups, -1, *weight.shape[1:]).moveaxis(1, 2)
     window = Window.over(spread.shape[2:], forward.kernel, dilations=[a.dilation for a in axes])
     return convolve(spread, weight.reshape(-1, *weight.shape[2:]), window, groups)
 

@@ -12,10 +12,6 @@ class Refusal(Error):
     """Its message has a remedy already."""
 
 
-class Unsupported(Error):
-    """The model may be sound, but needs what we lack or exceeds a limit."""
-
-
 class LayerError(Error):
     """Another exception, its cause, with the name of the layer in which it arose."""
 

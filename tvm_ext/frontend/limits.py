@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from tvm_ext.frontend.errors import Unsupported
-from tvm_ext.support.errors import Error
+from tvm_ext.ir.builder import Tensor
+from tvm_ext.support.errors import Error, Unsupported
 
 RANK = 12
 ELEMENTS = 2**31 - 1  # of one tensor: TVM's kernels index with 32 bits
@@ -15,16 +15,21 @@ LAYERS = 200_000  # after functions are inlined and loops unrolled
 STEPS = 2_048  # of one unrolled loop or recurrent layer, and the parts of one split
 
 
-def check_shape(dims: Sequence[int | None], *, elements: int = ELEMENTS) -> None:
-    known = [extent for extent in dims if extent is not None]
+def check_shape(dims: Sequence[int], *, elements: int = ELEMENTS) -> None:
     if len(dims) > RANK:
         raise Unsupported(f"a tensor has {len(dims)} axes; the limit is {RANK}")
-    if min(known, default=0) < 0:
+    if min(dims, default=0) < 0:
         raise Error(f"a tensor has the impossible shape {tuple(dims)}")
-    if math.prod(max(extent, 1) for extent in known) > elements:
+    if math.prod(max(extent, 1) for extent in dims) > elements:
         raise Unsupported(
             f"a tensor of shape {tuple(dims)} exceeds the limit of {elements:,} elements"
         )
+
+
+def check_tensor(tensor: Tensor) -> None:
+    check_shape([abs(extent) for extent in tensor.dims])  # a dynamic extent counts as 1
+    if tensor.depth > DEPTH:
+        raise Unsupported(f"the graph is over {DEPTH:,} operators deep, too deep for TVM")
 
 
 def steps(count: int) -> range:

@@ -10,10 +10,10 @@ import tvm
 from tvm import relay
 from tvm.ir import diagnostics
 
-from tvm_ext.frontend.errors import Refusal, Unsupported
+from tvm_ext.frontend.errors import Refusal
 from tvm_ext.frontend.formats import Format, identify
 from tvm_ext.support import stock
-from tvm_ext.support.errors import Error, summarize
+from tvm_ext.support.errors import Error, Unsupported, summarize
 
 
 def load(

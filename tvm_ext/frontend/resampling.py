@@ -5,8 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from tvm import relay
 
-from tvm_ext.frontend.arrays import arange, sliced, take
-from tvm_ext.frontend.tensor import Tensor, emit
+from tvm_ext.frontend.arrays import arange, take
+from tvm_ext.ir.builder import (
+    Tensor,
+    emit,
+)
 
 _LAYOUTS: dict[tuple[int, ...], str] = {(1, 2): "NHWC", (2, 3): "NCHW"}  # by the image's axes
 
@@ -37,4 +40,4 @@ def bilinear(x: Tensor, size: Sequence[int], layout: str, mode: str) -> Tensor:
     # With aligned corners TVM divides by the size less one. The first of two pixels is the same.
     wide = [max(count, 2) if mode == "align_corners" else count for count in size]
     result = emit(relay.image.resize2d, x, wide, layout=layout, coordinate_transformation_mode=mode)
-    return sliced(result, {layout.index(a): slice(n) for a, n in zip("HW", size, strict=True)})
+    return result.sliced({layout.index(a): slice(n) for a, n in zip("HW", size, strict=True)})

@@ -4,6 +4,7 @@ import enum
 
 from tvm import relay
 
+BYTE_DTYPES = ("int8", "uint8")
 _ATTRIBUTE = "qnn_arithmetic"
 
 

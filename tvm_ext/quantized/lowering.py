@@ -3,11 +3,12 @@
 import tvm
 from tvm import relay
 
+from tvm_ext.ir.builder import building
 from tvm_ext.ir.graph import Graph, Kind, Node, address, same, with_body
 from tvm_ext.ir.passes import module_pass, open_functions, registered, with_functions
 from tvm_ext.ir.quantization import Arithmetic, arithmetic_of
 from tvm_ext.quantized import litert, onnx, products
-from tvm_ext.quantized.site import Rule, Site
+from tvm_ext.quantized.calls import QnnCall, Rule
 
 _RULES: dict[Arithmetic, dict[str, Rule]] = {
     Arithmetic.TVM: products.RULES,
@@ -39,35 +40,36 @@ def _lower_module(mod: tvm.IRModule) -> tvm.IRModule:
 def _lower_function(function: relay.Function, arithmetic: Arithmetic) -> relay.Function:
     new: dict[Node, relay.Expr] = {}
     finished: set[int] = set()  # what has its span already
-    graph = Graph(function.body)
-    for node in graph.nodes:
-        expr = node.with_inputs([new[source] for source in node.inputs])
+
+    def lower(node: Node, inputs: list[relay.Expr]) -> relay.Expr:
+        expr = node.with_inputs(inputs)
         if node.op and node.op.startswith("qnn."):
-            site = Site(node, new)
             rule = _RULES[arithmetic].get(node.op)
-            lowered = rule(site) if rule else None
-            expr = _with_span(_stock(site) if lowered is None else lowered, expr.span, finished)
+            with building(expr.span):
+                lowered = rule(QnnCall(node, new)) if rule else None
+            expr = lowered.expr if lowered else _stock(node, inputs, finished)
         elif node.kind is Kind.CALL and _is_local(expr.op):
             callee = _lower_function(expr.op, arithmetic)
             if not same(callee, expr.op):
                 expr = relay.Call(callee, expr.args, expr.attrs, expr.type_args, expr.span)
         new[node] = expr
         finished.add(address(expr))
-    return with_body(function, new[graph.result])
+        return expr
+
+    return with_body(function, Graph(function.body).rewrite(lower))
 
 
 def _is_local(callee: relay.Expr) -> bool:
     return isinstance(callee, relay.Function) and "Compiler" not in (callee.attrs or {})
 
 
-def _stock(site: Site) -> relay.Expr:
-    call = site.node.expr
-    arguments = [site.new[source] for source in site.node.inputs]
+def _stock(node: Node, arguments: list[relay.Expr], finished: set[int]) -> relay.Expr:
+    call = node.expr
     canonicalize = call.op.get_attr("FTVMQnnCanonicalize")
     if canonicalize is None:  # it has a kernel of its own
-        return site.node.with_inputs(arguments)
+        return node.with_inputs(arguments)
     types = [*(argument.checked_type for argument in call.args), call.checked_type]
-    return canonicalize(call.attrs, arguments, types)
+    return _with_span(canonicalize(call.attrs, arguments, types), call.span, finished)
 
 
 def _with_span(expr: relay.Expr, span: relay.Span | None, finished: set[int]) -> relay.Expr:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import relay
 
-from tvm_ext.ir.graph import constant
+from tvm_ext.ir.builder import Tensor, emit
+from tvm_ext.quantized.calls import QnnCall, Rule, is_8_bit, scalars
 from tvm_ext.quantized.integers import centred
-from tvm_ext.quantized.site import Rule, Site, is_8_bit, scalars
 from tvm_ext.support import fixed_point
 from tvm_ext.support.fixed_point import high_product, round_half_away, rounding_shift, saturate
 
@@ -17,15 +17,13 @@ Function = Callable[[np.ndarray, int, np.ndarray, np.ndarray], np.ndarray]
 _ONE = np.float32(1)
 
 
-def look_up(
-    x: relay.Expr, dtype: str, function: Function, parameters: Sequence[np.ndarray]
-) -> relay.Expr:
+def look_up(x: Tensor, function: Function, parameters: Sequence[np.ndarray]) -> Tensor:
     scale, zero_point, out_scale, out_zero = parameters
-    info = np.iinfo(dtype)
+    info = np.iinfo(x.dtype)
     with np.errstate(over="ignore"):
         steps = function(np.arange(info.min, info.max + 1), int(zero_point), scale, out_scale)
-    table = np.clip(steps + int(out_zero), info.min, info.max).astype(dtype)
-    return relay.take(constant(table), centred(x, info.min), axis=0)
+    table = Tensor.of(np.clip(steps + int(out_zero), info.min, info.max), x.dtype)
+    return emit(relay.take, table, centred(x, info.min), axis=0)
 
 
 def regridded(q: np.ndarray, zero: int, scale: np.ndarray, out_scale: np.ndarray) -> np.ndarray:
@@ -69,15 +67,15 @@ def _split_to_16_bits(real: np.ndarray) -> tuple[int, int]:
     return int(saturate((mantissa + 2**15) >> 16, 16)), int(exponent)
 
 
-def _unary(site: Site) -> relay.Expr | None:
-    parameters = scalars(*site.node.inputs[1:])
-    if parameters is None or not is_8_bit(site.node):
+def _unary(call: QnnCall) -> Tensor | None:
+    parameters = scalars(*call.node.inputs[1:])
+    if parameters is None or not is_8_bit(call.node):
         return None
-    if site.node.op == "qnn.leaky_relu":
-        function: Function = functools.partial(_leaky_relu, site.node.attrs["alpha"])
+    if call.node.op == "qnn.leaky_relu":
+        function: Function = functools.partial(_leaky_relu, call.node.attrs["alpha"])
     else:
-        function = _FUNCTIONS[str(site.node.op)]
-    return look_up(site.operand(0), site.dtype, function, parameters)
+        function = _FUNCTIONS[str(call.node.op)]
+    return look_up(call.operand(0), function, parameters)
 
 
 _FUNCTIONS: dict[str, Function] = {

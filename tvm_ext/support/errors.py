@@ -13,6 +13,10 @@ class Error(Exception):
     __module__ = "tvm_ext"
 
 
+class Unsupported(Error):
+    """The model may be sound, but needs what we lack or exceeds a limit."""
+
+
 def import_extra(module: str, *, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:

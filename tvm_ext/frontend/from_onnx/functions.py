@@ -6,7 +6,10 @@ import numpy as np
 import onnx
 
 from tvm_ext.frontend.from_onnx.node import Value
-from tvm_ext.frontend.tensor import Tensor
+from tvm_ext.ir.builder import (
+    DYNAMIC,
+    Tensor,
+)
 
 Key = tuple[str, str, str]
 
@@ -75,4 +78,5 @@ def _type(value: Value) -> onnx.TypeProto:
     if not isinstance(value, Tensor):
         return onnx.TypeProto()
     element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype))
-    return onnx.helper.make_tensor_type_proto(element, value.dims)
+    dims = [None if extent == DYNAMIC else extent for extent in value.dims]
+    return onnx.helper.make_tensor_type_proto(element, dims)

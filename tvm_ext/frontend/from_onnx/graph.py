@@ -10,14 +10,17 @@ import onnx
 from tvm import relay
 
 from tvm_ext.frontend import limits, shapes
-from tvm_ext.frontend.errors import Unsupported, refuse_operators
+from tvm_ext.frontend.building import function, layer, model_input
+from tvm_ext.frontend.errors import refuse_operators
 from tvm_ext.frontend.from_onnx import functions, operators
 from tvm_ext.frontend.from_onnx.node import Converter, Node, Value
 from tvm_ext.frontend.from_onnx.operators import Opsets
 from tvm_ext.frontend.from_onnx.storage import dtype_name, read_tensor
-from tvm_ext.frontend.tensor import Tensor, function, layer
+from tvm_ext.ir.builder import (
+    Tensor,
+)
 from tvm_ext.ir.quantization import Arithmetic, with_arithmetic
-from tvm_ext.support.errors import Error
+from tvm_ext.support.errors import Error, Unsupported
 
 Scope = MutableMapping[str, Value]
 
@@ -36,7 +39,7 @@ def convert(
             raise Unsupported(f'input "{name}" is no tensor, which is not supported')
     resolved = shapes.resolve({name: _dims(t.tensor_type) for name, t in declared.items()}, given)
     inputs = {
-        name: Tensor.input(name, shape, dtype_name(input_type.tensor_type.elem_type))
+        name: model_input(name, shape, dtype_name(input_type.tensor_type.elem_type))
         for (name, input_type), shape in zip(declared.items(), resolved, strict=True)
     }
     outputs = []

@@ -6,8 +6,11 @@ from typing import Any, TypeVar
 
 import onnx
 
-from tvm_ext.frontend.errors import Unsupported
-from tvm_ext.frontend.tensor import Tensor
+from tvm_ext.frontend.building import of_operands
+from tvm_ext.ir.builder import (
+    Tensor,
+)
+from tvm_ext.support.errors import Unsupported
 
 # The converters were checked against the changelog up to this operator set. An operator that
 # changed later is read through its defining function if it has one, and refused otherwise.
@@ -64,3 +67,9 @@ def converts(
         return convert
 
     return register
+
+
+def converts_plainly(table: dict[str, Callable[..., Any]], *, exact_types: bool = False) -> None:
+    """Enter operators that have no attributes, each with the function of its operands."""
+    for op, function in table.items():
+        converts(op, exact_types=exact_types)(of_operands(function))

@@ -10,7 +10,9 @@ from onnx import numpy_helper
 
 from tvm_ext.frontend import limits
 from tvm_ext.frontend.errors import Refusal
-from tvm_ext.frontend.tensor import Tensor
+from tvm_ext.ir.builder import (
+    Tensor,
+)
 from tvm_ext.support.errors import Error
 
 

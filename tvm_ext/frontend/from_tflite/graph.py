@@ -6,13 +6,16 @@ import numpy as np
 from tvm import relay
 
 from tvm_ext.frontend import limits, shapes
-from tvm_ext.frontend.errors import Unsupported, refuse_operators
+from tvm_ext.frontend.building import function, layer, model_input
+from tvm_ext.frontend.errors import refuse_operators
 from tvm_ext.frontend.from_tflite import scales
 from tvm_ext.frontend.from_tflite.converters import QUANTIZED, REAL, SELECTING
 from tvm_ext.frontend.from_tflite.storage import Model, Operator, Slot
-from tvm_ext.frontend.tensor import Tensor, function, layer
+from tvm_ext.ir.builder import (
+    Tensor,
+)
 from tvm_ext.ir.quantization import Arithmetic, with_arithmetic
-from tvm_ext.support.errors import Error
+from tvm_ext.support.errors import Error, Unsupported
 
 
 def convert(content: bytes, given: Mapping[str, Sequence[int]]) -> relay.Function:
@@ -22,7 +25,7 @@ def convert(content: bytes, given: Mapping[str, Sequence[int]]) -> relay.Functio
     if len(declared) != len(model.inputs):
         raise Unsupported("two inputs have the same name, which is not supported")
     values = {
-        slot: Tensor.input(slot.name, shape, slot.dtype)
+        slot: model_input(slot.name, shape, slot.dtype)
         for slot, shape in zip(model.inputs, shapes.resolve(declared, given), strict=True)
     }
     inputs = list(values.values())

@@ -3,10 +3,14 @@
 import numpy as np
 from tvm import relay
 
-from tvm_ext.frontend import arrays
-from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_tflite.storage import Operator, Slot
-from tvm_ext.frontend.tensor import Tensor, emit
+from tvm_ext.ir.builder import (
+    Tensor,
+    elementwise,
+    emit,
+)
+from tvm_ext.ir.quantization import BYTE_DTYPES
+from tvm_ext.support.errors import Unsupported
 from tvm_ext.support.fixed_point import round_half_away
 
 NO_ACTIVATION, RELU, RELU_N1_TO_1, RELU6, TANH = range(5)  # the schema's ActivationFunctionType
@@ -25,7 +29,7 @@ def _axis(slot: Slot) -> int:
 def dequantize(x: Tensor, slot: Slot) -> Tensor:
     if x.array is None:
         return emit(relay.qnn.dequantize, x, *operands(slot), axis=_axis(slot))
-    scale, zero_point = (arrays.along(p, _axis(slot), x) if p.rank else p for p in operands(slot))
+    scale, zero_point = (p.along(_axis(slot), x) if p.rank else p for p in operands(slot))
     return (x.astype("float32") - zero_point.astype("float32")) * scale
 
 
@@ -43,8 +47,8 @@ def activate(x: Tensor, kind: int) -> Tensor:
     if kind == NO_ACTIVATION:
         return x
     if kind in (RELU, TANH):
-        return emit(relay.nn.relu if kind == RELU else relay.tanh, x)
-    return arrays.clip(x, *_bounds(kind))
+        return elementwise("nn.relu" if kind == RELU else "tanh", x)
+    return x.clip(*_bounds(kind))
 
 
 def fused(op: Operator, x: Tensor) -> Tensor:
@@ -60,7 +64,7 @@ def clamp(x: Tensor, bounds: tuple[float, float], slot: Slot) -> Tensor:
     info = np.iinfo(x.dtype)
     steps = np.clip(np.array(bounds, "float32") / slot.scale, -(2**20), 2**20)
     low, high = np.clip(round_half_away(steps) + slot.zero_point, info.min, info.max)
-    return x if (low, high) == (info.min, info.max) else arrays.clip(x, low, high)
+    return x if (low, high) == (info.min, info.max) else x.clip(low, high)
 
 
 def _bounds(kind: int) -> tuple[float, float]:
@@ -72,4 +76,4 @@ def _bounds(kind: int) -> tuple[float, float]:
 def is_8_bit(*slots: Slot | None) -> bool:
     """Whether these are all int8 or all uint8, and have scales."""
     dtypes = {slot.dtype if slot and slot.quantization else None for slot in slots}
-    return dtypes in ({"int8"}, {"uint8"})
+    return len(dtypes) == 1 and dtypes.pop() in BYTE_DTYPES

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +9,8 @@ import numpy as np
 import tflite
 
 from tvm_ext.frontend import limits
-from tvm_ext.frontend.errors import Unsupported
-from tvm_ext.support.errors import Error
+from tvm_ext.ir.builder import supported
+from tvm_ext.support.errors import Error, Unsupported
 
 
 def _names(enumeration: type) -> dict[int, str]:
@@ -156,10 +155,8 @@ class Model:
         if dtype == "int4":
             nibbles = np.stack([raw << 4, raw], axis=1).view("int8") >> 4
             values = nibbles.ravel()[: math.prod(shape)]
-        elif re.fullmatch(r"bool|u?int\d+|float\d+", dtype):
-            values = raw.view(dtype)
         else:
-            raise Unsupported(f"tensors of type {dtype} are not supported")
+            values = raw.view(supported(dtype))
         sparsity = tensor.Sparsity()
         return values.reshape(shape) if sparsity is None else _densified(values, shape, sparsity)
 

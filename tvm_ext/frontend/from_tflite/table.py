@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from tvm_ext.frontend.building import of_operands
+
 Converter = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Converter)
 
@@ -20,3 +22,8 @@ def converts(table: dict[str, Converter], *names: str) -> Callable[[_Function], 
         return convert
 
     return register
+
+
+def converts_plainly(table: dict[str, Converter], functions: dict[str, Converter]) -> None:
+    """Enter operators that have no options, each with the function of its operands."""
+    table.update({name: of_operands(function) for name, function in functions.items()})

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from tvm import relay
-
 from tvm_ext.frontend import arrays
-from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.converters.quantization import dequantize, quantize
 from tvm_ext.frontend.from_onnx.node import CONVERTERS, Node, converts
-from tvm_ext.frontend.tensor import Tensor, emit
+from tvm_ext.ir.builder import (
+    Tensor,
+    elementwise,
+)
+from tvm_ext.support.errors import Unsupported
 
 _ON_ONE_OPERAND: dict[str, dict[str, float]] = {  # with the defaults of their attributes
     "AveragePool": {},
@@ -26,7 +27,7 @@ def gelu(node: Node, x: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @converts("com.microsoft.QuickGelu")
 def quick_gelu(node: Node, x: Tensor) -> Tensor:
-    return x * emit(relay.sigmoid, x * node.get("alpha", 1.702))
+    return x * elementwise("sigmoid", x * node.get("alpha", 1.702))
 
 
 @converts(*(f"com.microsoft.QLinear{op}" for op in _ON_ONE_OPERAND))

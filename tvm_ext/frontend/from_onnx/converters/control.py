@@ -5,10 +5,23 @@ import itertools
 import numpy as np
 
 from tvm_ext.frontend import arrays, limits
-from tvm_ext.frontend.errors import Unsupported
-from tvm_ext.frontend.from_onnx.node import Node, Value, converts
-from tvm_ext.frontend.tensor import Tensor
-from tvm_ext.support.errors import Error
+from tvm_ext.frontend.from_onnx.node import Node, Value, converts, converts_plainly
+from tvm_ext.ir.builder import (
+    Tensor,
+    where,
+)
+from tvm_ext.support.errors import Error, Unsupported
+
+converts_plainly(
+    {
+        **dict.fromkeys(("Optional", "OptionalGetElement"), lambda value=None: value),
+        "OptionalHasElement": lambda value=None: Tensor.of(value is not None),
+        "SequenceAt": lambda members, position: members[position.value.item()],
+        **dict.fromkeys(("SequenceConstruct", "SequenceEmpty"), lambda *members: list(members)),
+        "SequenceLength": lambda members: Tensor.of(len(members), "int64"),
+    },
+    exact_types=True,
+)
 
 
 @converts("If", exact_types=True)
@@ -22,7 +35,7 @@ def if_(node: Node, condition: Tensor) -> tuple[Value, ...]:
     ):
         if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape):
             raise Unsupported("branches whose results differ in shape are not supported")
-        results.append(arrays.where(condition.reshape(), a, b))
+        results.append(where(condition.reshape(), a, b))
     return tuple(results)
 
 
@@ -82,21 +95,6 @@ def scan(node: Node, *operands: Tensor) -> tuple[Value, ...]:
     )
 
 
-@converts("SequenceConstruct", "SequenceEmpty", exact_types=True)
-def sequence(node: Node, *members: Tensor) -> list[Tensor]:
-    return list(members)
-
-
-@converts("SequenceLength")
-def sequence_length(node: Node, members: list[Tensor]) -> Tensor:
-    return Tensor.of(len(members), "int64")
-
-
-@converts("SequenceAt")
-def sequence_at(node: Node, members: list[Tensor], position: Tensor) -> Tensor:
-    return members[position.value.item()]
-
-
 @converts("SequenceInsert", exact_types=True)
 def sequence_insert(
     node: Node, members: list[Tensor], x: Tensor, position: Tensor | None = None
@@ -129,13 +127,3 @@ def split_to_sequence(node: Node, x: Tensor, sizes: Tensor | None = None) -> lis
 @converts("ConcatFromSequence")
 def concat_from_sequence(node: Node, members: list[Tensor]) -> Tensor:
     return (arrays.stack if node["new_axis"] else arrays.concatenate)(members, node["axis"])
-
-
-@converts("Optional", "OptionalGetElement", exact_types=True)
-def optional(node: Node, value: Value = None) -> Value:
-    return value
-
-
-@converts("OptionalHasElement")
-def optional_has_element(node: Node, value: Value = None) -> Tensor:
-    return Tensor.of(value is not None)

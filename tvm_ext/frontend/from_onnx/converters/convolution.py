@@ -13,10 +13,14 @@ from tvm_ext.frontend.convolutions import (
     stated_window,
     with_bias,
 )
-from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.node import Node, converts
-from tvm_ext.frontend.tensor import Tensor, emit
+from tvm_ext.ir.builder import (
+    Tensor,
+    elementwise,
+    emit,
+)
 from tvm_ext.ir.windows import Axis, Window
+from tvm_ext.support.errors import Unsupported
 
 _HAS_PADS = {"": True, "NOTSET": True, "VALID": False, "SAME_UPPER": False, "SAME_LOWER": False}
 
@@ -99,13 +103,13 @@ def average_pool(node: Node, x: Tensor) -> Tensor:
 
 @converts("LpPool", "GlobalLpPool", since=2)
 def lp_pool(node: Node, x: Tensor) -> Tensor:
-    powers = emit(relay.power, emit(relay.abs, x), x.like(node["p"]))
+    powers = elementwise("power", abs(x), node["p"])
     if node.op == "GlobalLpPool":
         sums = emit(relay.sum, powers, list(range(2, x.rank)), keepdims=True)
     else:
         window = _pool_window(node, x)
         sums = _pool("avg", powers, window, count_include_pad=True) * window.taps
-    return emit(relay.power, sums, x.like(1 / node["p"]))
+    return elementwise("power", sums, 1 / node["p"])
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")

@@ -6,7 +6,10 @@ from tvm import relay
 
 from tvm_ext.frontend import arrays
 from tvm_ext.frontend.from_onnx.node import Node, converts
-from tvm_ext.frontend.tensor import Tensor, emit
+from tvm_ext.ir.builder import (
+    Tensor,
+    emit,
+)
 from tvm_ext.support.errors import Error
 
 _ELLIPSIS_LABELS = "".join(chr(0x100 + axis) for axis in range(16))

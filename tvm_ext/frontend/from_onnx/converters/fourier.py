@@ -3,9 +3,11 @@
 import numpy as np
 
 from tvm_ext.frontend import arrays, limits
-from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.node import Node, converts
-from tvm_ext.frontend.tensor import Tensor
+from tvm_ext.ir.builder import (
+    Tensor,
+)
+from tvm_ext.support.errors import Unsupported
 
 
 @converts("DFT")
@@ -16,7 +18,7 @@ def fourier_transform(
         raise Unsupported("the one-sided inverse is not supported")
     along = x.axis(axis.value.item() if axis else node.get("axis", -2))
     count = length.value.item() if length else x.shape[along]
-    signal = arrays.sliced(x, {along: slice(count)}).moveaxis(along, -2)
+    signal = x.sliced({along: slice(count)}).moveaxis(along, -2)
     *batch, samples, parts = signal.shape  # a real signal has one part, a complex one two
     bins = count // 2 + 1 if node["onesided"] else count
     limits.check_shape([bins, 2, samples, 2], elements=limits.MADE_ELEMENTS // 2)

@@ -7,7 +7,12 @@ from tvm import relay
 
 from tvm_ext.frontend import arrays
 from tvm_ext.frontend.from_onnx.node import Node, converts
-from tvm_ext.frontend.tensor import Tensor, emit
+from tvm_ext.ir.builder import (
+    Tensor,
+    elementwise,
+    emit,
+    where,
+)
 from tvm_ext.support.errors import Error
 
 _COMBINATIONS = {"none": "update", "add": "add", "mul": "mul", "max": "max", "min": "min"}
@@ -24,7 +29,7 @@ def _check_within(indices: Tensor, x: Tensor, axis: int) -> None:
 def gather_elements(node: Node, x: Tensor, indices: Tensor) -> Tensor:
     axis = x.axis(node["axis"])
     _check_within(indices, x, axis)
-    x = arrays.sliced(x, {a: slice(n) for a, n in enumerate(indices.shape) if a != axis})
+    x = x.sliced({a: slice(n) for a, n in enumerate(indices.shape) if a != axis})
     return emit(relay.gather, x, axis, arrays.wrapped(indices, x.shape[axis]))
 
 
@@ -48,7 +53,7 @@ def scatter_elements(node: Node, x: Tensor, indices: Tensor, updates: Tensor) ->
     positions = arrays.wrapped(indices, x.shape[axis]) * math.prod(x.shape[axis + 1 :])
     for other in (a for a in range(x.rank) if a != axis):
         offsets = arrays.arange(indices.shape[other]) * math.prod(x.shape[other + 1 :])
-        positions += arrays.along(indices.like(offsets), other, x)
+        positions += indices.like(offsets).along(other, x)
     return _scatter(node, x.reshape(-1), positions, updates).reshape(*x.shape)
 
 
@@ -65,22 +70,22 @@ def tensor_scatter(
     node: Node, cache: Tensor, update: Tensor, starts: Tensor | None = None
 ) -> Tensor:
     axis = cache.axis(node["axis"])
-    offsets = arrays.along(Tensor.of(arrays.arange(cache.shape[axis])), axis, cache)
+    offsets = Tensor.of(arrays.arange(cache.shape[axis])).along(axis, cache)
     if starts:
-        offsets -= arrays.along(starts, 0, cache)
+        offsets -= starts.along(0, cache)
     if node.choice("mode", {"linear": False, "circular": True}):
         offsets = arrays.floor_mod(offsets, offsets.like(cache.shape[axis]))
     offsets = arrays.broadcast(offsets, cache.shape)
     fresh = emit(relay.gather, update, axis, arrays.wrapped(offsets, update.shape[axis]))
-    written = emit(relay.logical_and, offsets > -1, offsets < update.shape[axis])
-    return arrays.where(written, fresh, cache)
+    written = elementwise("logical_and", offsets > -1, offsets < update.shape[axis])
+    return where(written, fresh, cache)
 
 
 @converts("OneHot")
 def one_hot(node: Node, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
     count, indices = int(depth.value.item()), indices.astype("int64")
     if node.version >= 11:
-        indices = arrays.where(indices < 0, indices + count, indices)
+        indices = where(indices < 0, indices + count, indices)
     off, on = arrays.unstack(values, 0)
     return arrays.one_hot(indices, count, node["axis"], on, off)
 
@@ -106,4 +111,4 @@ def reverse_sequence(node: Node, x: Tensor, lengths: Tensor) -> Tensor:
     time, batch = x.axis(node["time_axis"]), x.axis(node["batch_axis"])
     if time == batch or lengths.shape != (x.shape[batch],):
         raise Error(f"lengths of shape {lengths.shape} do not fit a tensor of shape {x.shape}")
-    return emit(relay.reverse_sequence, x, arrays.clip(lengths, 0, x.shape[time]), time, batch)
+    return emit(relay.reverse_sequence, x, lengths.clip(0, x.shape[time]), time, batch)

@@ -6,11 +6,25 @@ import numpy as np
 from tvm import relay
 
 from tvm_ext.frontend import arrays, limits
-from tvm_ext.frontend.errors import Unsupported
-from tvm_ext.frontend.from_onnx.node import Node, Value, converts
+from tvm_ext.frontend.from_onnx.node import Node, converts, converts_plainly
 from tvm_ext.frontend.from_onnx.storage import dtype_name
-from tvm_ext.frontend.tensor import Tensor, emit
-from tvm_ext.support.errors import Error
+from tvm_ext.ir.builder import (
+    DYNAMIC,
+    Tensor,
+    elementwise,
+    emit,
+    where,
+)
+from tvm_ext.support.errors import Error, Unsupported
+
+converts_plainly(
+    {
+        "Identity": lambda value: value,
+        "Range": arrays.progression,
+        "Size": lambda x: Tensor.of(x.size, "int64"),
+    },
+    exact_types=True,
+)
 
 
 @converts("Constant")
@@ -28,11 +42,6 @@ def constant_of_shape(node: Node, shape: Tensor) -> Tensor:
     return arrays.broadcast(node.get("value", Tensor.of(0, "float32")).reshape(), shape.ints())
 
 
-@converts("Range", exact_types=True)
-def range_(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    return arrays.progression(start, limit, delta)
-
-
 @converts("EyeLike", exact_types=True)
 def eye_like(node: Node, x: Tensor) -> Tensor:
     limits.check_shape(x.shape, elements=limits.MADE_ELEMENTS)
@@ -44,19 +53,9 @@ def eye_like(node: Node, x: Tensor) -> Tensor:
 @converts("Shape", exact_types=True)
 def shape_of(node: Node, x: Tensor) -> Tensor:
     kept = slice(node.get("start"), node.get("end"))
-    if None in x.dims[kept]:
-        return arrays.sliced(emit(relay.shape_of, x, "int64"), {0: kept})
+    if DYNAMIC in x.dims[kept]:
+        return emit(relay.shape_of, x, "int64").sliced({0: kept})
     return Tensor.of(x.dims[kept], "int64")
-
-
-@converts("Size", exact_types=True)
-def size(node: Node, x: Tensor) -> Tensor:
-    return Tensor.of(x.size, "int64")
-
-
-@converts("Identity", exact_types=True)
-def identity(node: Node, x: Value) -> Value:
-    return x
 
 
 @converts("Dropout", since=7, exact_types=True)
@@ -72,7 +71,7 @@ def dropout(
 @converts("Reshape")
 def reshape(node: Node, x: Tensor, shape: Tensor | None = None) -> Tensor:
     wanted = node.ints("shape", shape) or []
-    if None in x.dims and not node.get("allowzero") and min(wanted, default=0) >= -1:
+    if x.is_dynamic and not node.get("allowzero") and min(wanted, default=0) >= -1:
         return emit(relay.reshape, x, wanted)
     if not node.get("allowzero"):
         wanted = [extent or x.shape[axis] for axis, extent in enumerate(wanted)]
@@ -124,7 +123,7 @@ def slice_(node: Node, x: Tensor, *operands: Tensor | None) -> Tensor:
     ):
         # Going backwards, ONNX clamps an early start to the first element; Python finds nothing.
         slices[x.axis(axis)] = slice(max(start, -x.shape[axis]), end, step)
-    return arrays.sliced(x, slices)
+    return x.sliced(slices)
 
 
 @converts("Expand")
@@ -180,5 +179,5 @@ def space_to_depth(node: Node, x: Tensor) -> Tensor:
 def trilu(node: Node, x: Tensor, k: Tensor | None = None) -> Tensor:
     rows, columns = (arrays.arange(extent) for extent in x.shape[-2:])
     diagonal = Tensor.of(rows[:, None]) + (k.reshape() if k else 0)
-    keep = relay.greater_equal if node["upper"] else relay.less_equal
-    return arrays.where(emit(keep, Tensor.of(columns), diagonal), x, 0)
+    keep = "greater_equal" if node["upper"] else "less_equal"
+    return where(elementwise(keep, Tensor.of(columns), diagonal), x, 0)

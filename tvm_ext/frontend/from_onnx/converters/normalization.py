@@ -6,10 +6,15 @@ from collections.abc import Sequence
 from tvm import relay
 
 from tvm_ext.frontend import arrays
-from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.node import Node, converts
-from tvm_ext.frontend.tensor import Tensor, emit, emit_all
-from tvm_ext.support.errors import Error
+from tvm_ext.ir.builder import (
+    Tensor,
+    elementwise,
+    emit,
+    emit_all,
+    where,
+)
+from tvm_ext.support.errors import Error, Unsupported
 
 
 def _hardmax(x: relay.Expr, axis: int, extent: int, dtype: str) -> relay.Expr:
@@ -47,7 +52,7 @@ def _standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tenso
     """The standardised tensor, the mean, and the reciprocal of the deviation."""
     mean = _mean(x, axes)
     centred = x - mean
-    factor = emit(relay.rsqrt, _mean(centred * centred, axes) + epsilon)
+    factor = elementwise("rsqrt", _mean(centred * centred, axes) + epsilon)
     return centred * factor, mean, factor
 
 
@@ -67,13 +72,13 @@ def layer_normalization(
 @converts("RMSNormalization")
 def rms_normalization(node: Node, x: Tensor, scale: Tensor) -> Tensor:
     power = _mean(x * x, range(x.axis(node["axis"]), x.rank))
-    return (x * emit(relay.rsqrt, power + node["epsilon"])).astype(scale.dtype) * scale
+    return (x * elementwise("rsqrt", power + node["epsilon"])).astype(scale.dtype) * scale
 
 
 @converts("InstanceNormalization")
 def instance_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     result, _, _ = _standardized(x, range(x.axis(2), x.rank), node["epsilon"])
-    return result * arrays.along(scale, 1, x) + arrays.along(bias, 1, x)
+    return result * scale.along(1, x) + bias.along(1, x)
 
 
 @converts("GroupNormalization")
@@ -85,7 +90,7 @@ def group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> T
     )
     if node.version >= 21:  # before, a whole group had one scale
         result = result.reshape(*x.shape)
-    scaled = result * arrays.along(scale, 1, result) + arrays.along(bias, 1, result)
+    scaled = result * scale.along(1, result) + bias.along(1, result)
     return scaled.reshape(*x.shape)
 
 
@@ -93,15 +98,17 @@ def group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> T
 def mean_variance_normalization(node: Node, x: Tensor) -> Tensor:
     axes = [x.axis(axis) for axis in node["axes"] or range(x.rank)]
     centred = x - _mean(x, axes)
-    return centred / (emit(relay.sqrt, _mean(centred * centred, axes)) + node.get("epsilon", 1e-9))
+    return centred / (
+        elementwise("sqrt", _mean(centred * centred, axes)) + node.get("epsilon", 1e-9)
+    )
 
 
 @converts("LpNormalization")
 def lp_normalization(node: Node, x: Tensor) -> Tensor:
     squared = node.choice("p", {1: False, 2: True})
-    terms = x * x if squared else emit(relay.abs, x)
+    terms = x * x if squared else abs(x)
     norm = emit(relay.sum, terms, x.axis(node["axis"]), keepdims=True)
-    return x / arrays.where(norm > 0, emit(relay.sqrt, norm) if squared else norm, 1)
+    return x / where(norm > 0, elementwise("sqrt", norm) if squared else norm, 1)
 
 
 @converts("LRN")
@@ -114,4 +121,4 @@ def local_response_normalization(node: Node, x: Tensor) -> Tensor:
     padding = ((size - 1) // 2, 0, size // 2, 0)
     mean = emit(relay.nn.avg_pool2d, squares, (size, 1), padding=padding, count_include_pad=True)
     base = mean.reshape(*x.shape) * node["alpha"] + node["bias"]
-    return x / emit(relay.power, base, x.like(node["beta"]))
+    return x / elementwise("power", base, node["beta"])

@@ -1,17 +1,15 @@
 """QDQ operators, and the operators on quantized integers."""
 
-import numpy as np
 from tvm import relay
 
 from tvm_ext.frontend import arrays
 from tvm_ext.frontend.convolutions import convolve, with_bias
-from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.converters.convolution import window_of
 from tvm_ext.frontend.from_onnx.node import Node, converts
 from tvm_ext.frontend.from_onnx.storage import dtype_name
-from tvm_ext.frontend.tensor import Tensor, emit, supported
-
-_BYTES = ("int8", "uint8")
+from tvm_ext.ir.builder import Tensor, elementwise, emit, round_half_even, supported, where
+from tvm_ext.ir.quantization import BYTE_DTYPES
+from tvm_ext.support.errors import Unsupported
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
@@ -20,12 +18,12 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
         return parameter.reshape()
     if block:
         return arrays.take(parameter, arrays.arange(x.shape[axis]) // block, axis)
-    return arrays.along(parameter, axis, x) if parameter.rank == 1 else parameter
+    return parameter.along(axis, x) if parameter.rank == 1 else parameter
 
 
 def _fits_qnn(dtype: str, scale: Tensor, zero: Tensor) -> bool:
     constant = scale.array is not None and zero.array is not None
-    return constant and dtype in _BYTES and scale.size == zero.size == 1
+    return constant and dtype in BYTE_DTYPES and scale.size == zero.size == 1
 
 
 def quantize(
@@ -37,8 +35,8 @@ def quantize(
     if _fits_qnn(dtype, scale, zero) and x.dtype == scale.dtype == "float32":
         return emit(relay.qnn.quantize, x, scale.reshape(), zero.reshape(), out_dtype=dtype)
     steps = (x.astype(scale.dtype) / _spread(scale, x, axis, block)).astype("float32")
-    steps = arrays.round_half_even(steps) + _spread(zero, x, axis, block).astype("float32")
-    return arrays.clip(steps, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+    steps = round_half_even(steps) + _spread(zero, x, axis, block).astype("float32")
+    return steps.saturated(dtype)
 
 
 def dequantize(
@@ -69,15 +67,15 @@ def dequantize_linear(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None 
 
 @converts("DynamicQuantizeLinear")
 def dynamic_quantize_linear(node: Node, x: Tensor) -> tuple[Tensor, ...]:
-    low = emit(relay.minimum, emit(relay.min, x), x.like(0))
-    span = emit(relay.maximum, emit(relay.max, x), x.like(0)) - low
-    scale = arrays.where(span > 0, span / 255, 1)
+    low = elementwise("minimum", emit(relay.min, x), 0)
+    span = elementwise("maximum", emit(relay.max, x), 0) - low
+    scale = where(span > 0, span / 255, 1)
     zero = quantize(-low, scale, None, "uint8")
     return quantize(x, scale, zero, "uint8"), scale, zero
 
 
 def _centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
-    if x.dtype not in _BYTES:
+    if x.dtype not in BYTE_DTYPES:
         raise Unsupported(f"operands of type {x.dtype} are not supported")
     wide = x.astype("int16")
     return wide - _spread(zero.astype("int16"), x, axis) if zero else wide

@@ -4,14 +4,16 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tvm import relay
-
 from tvm_ext.frontend import arrays
-from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.node import Node, converts
-from tvm_ext.frontend.tensor import Tensor, emit
+from tvm_ext.ir.builder import (
+    Tensor,
+    elementwise,
+    where,
+)
+from tvm_ext.support.errors import Unsupported
 
-_FUNCTIONS = {"relu": relay.nn.relu, "sigmoid": relay.sigmoid, "tanh": relay.tanh}
+_FUNCTIONS = {"relu": "nn.relu", "sigmoid": "sigmoid", "tanh": "tanh"}
 _DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
@@ -28,7 +30,7 @@ class _Cell:
 
     def gate(self, function: int, x: Tensor) -> Tensor:
         bound = self.node.get("clip")
-        return self.functions[function](arrays.clip(x, -bound, bound) if bound else x)
+        return self.functions[function](x.clip(-bound, bound) if bound else x)
 
     def rnn(self, row: Tensor, hidden: Tensor) -> list[Tensor]:
         return [self.gate(0, row + arrays.dense(hidden, self.recurrent, self.bias))]
@@ -113,8 +115,8 @@ def _run(
         outputs[time] = new[0]
         if lengths and (lengths.array is None or lengths.array.min() <= time):
             live = lengths.reshape(-1, 1) > time
-            new = [arrays.where(live, *pair) for pair in zip(new, state, strict=True)]
-            outputs[time] = arrays.where(live, new[0], 0)
+            new = [where(live, *pair) for pair in zip(new, state, strict=True)]
+            outputs[time] = where(live, new[0], 0)
         state = new
     return arrays.stack([outputs[time] for time in sorted(outputs)], 0), state
 
@@ -125,4 +127,4 @@ def _functions(node: Node, direction: int) -> list[Callable[[Tensor], Tensor]]:
     names = [name.lower() for name in stated[direction * count :][:count]]
     if unknown := [name for name in names if name not in _FUNCTIONS]:
         raise Unsupported(f"the activation {unknown[0]} is not supported")
-    return [functools.partial(emit, _FUNCTIONS[name]) for name in names]
+    return [functools.partial(elementwise, _FUNCTIONS[name]) for name in names]

@@ -5,7 +5,12 @@ from tvm import relay
 
 from tvm_ext.frontend import arrays
 from tvm_ext.frontend.from_onnx.node import Node, converts
-from tvm_ext.frontend.tensor import Tensor, emit
+from tvm_ext.ir.builder import (
+    Tensor,
+    elementwise,
+    emit,
+    where,
+)
 
 _REDUCTIONS = {
     "ReduceMax": relay.max,
@@ -25,14 +30,14 @@ def reduce(node: Node, x: Tensor, axes_input: Tensor | None = None) -> Tensor:
         x = x.astype("float64")
     if node.op == "ReduceLogSumExp":
         largest = _reduced("ReduceMax", x, axes, keep=True)
-        largest = arrays.where(emit(relay.isfinite, largest), largest, 0)
-        total = _reduced("ReduceSum", emit(relay.exp, x - largest), axes, keep=keep)
-        return (emit(relay.log, total) + largest.reshape(*total.shape)).astype(dtype)
+        largest = where(elementwise("isfinite", largest), largest, 0)
+        total = _reduced("ReduceSum", elementwise("exp", x - largest), axes, keep=keep)
+        return (elementwise("log", total) + largest.reshape(*total.shape)).astype(dtype)
     if node.op in ("ReduceSumSquare", "ReduceL2"):
         x = x * x
-    result = _reduced(node.op, emit(relay.abs, x) if node.op == "ReduceL1" else x, axes, keep=keep)
-    if finish := {"ReduceL2": relay.sqrt, "ReduceLogSum": relay.log}.get(node.op):
-        result = emit(finish, result)
+    result = _reduced(node.op, abs(x) if node.op == "ReduceL1" else x, axes, keep=keep)
+    if finish := {"ReduceL2": "sqrt", "ReduceLogSum": "log"}.get(node.op):
+        result = elementwise(finish, result)
     return result.astype(dtype)
 
 
@@ -50,8 +55,8 @@ def _reduced(op: str, x: Tensor, axes: list[int], *, keep: bool) -> Tensor:
     # TVM starts from the last finite number, so it misses a result that is infinite. Attention
     # tells a fully masked row by that.
     neutral = x.like(_neutral(op, x))
-    others = emit(relay.not_equal, x, neutral).astype(x.dtype)
-    return arrays.where(emit(relay.max, others, axes, keepdims=keep) > 0, result, neutral)
+    others = elementwise("not_equal", x, neutral).astype(x.dtype)
+    return where(emit(relay.max, others, axes, keepdims=keep) > 0, result, neutral)
 
 
 def _neutral(op: str, x: Tensor) -> float:

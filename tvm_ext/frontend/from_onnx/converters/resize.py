@@ -7,10 +7,13 @@ import numpy as np
 from tvm import relay
 
 from tvm_ext.frontend import arrays, limits, resampling
-from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.node import Node, converts
-from tvm_ext.frontend.tensor import Tensor, emit
-from tvm_ext.support.errors import Error
+from tvm_ext.ir.builder import (
+    Tensor,
+    emit,
+    where,
+)
+from tvm_ext.support.errors import Error, Unsupported
 
 _ROUNDINGS = {
     "ceil": np.ceil,
@@ -66,8 +69,8 @@ def resize(node: Node, x: Tensor, *operands: Tensor | None) -> Tensor:
     if node.get(_MODE) == "tf_crop_and_resize":
         for number, axis in axes.items():
             at = axis.sources(node)
-            inside = arrays.along(Tensor.of((at >= 0) & (at <= axis.old - 1)), number, x)
-            result = arrays.where(inside, result, node["extrapolation_value"])
+            inside = Tensor.of((at >= 0) & (at <= axis.old - 1)).along(number, x)
+            result = where(inside, result, node["extrapolation_value"])
     return result
 
 

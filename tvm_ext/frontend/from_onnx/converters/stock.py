@@ -6,9 +6,12 @@ import numpy as np
 from tvm.relay.frontend import onnx as tvm_onnx
 
 from tvm_ext.frontend import arrays
-from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_onnx.node import Node, converts
-from tvm_ext.frontend.tensor import Tensor, emit_all
+from tvm_ext.ir.builder import (
+    Tensor,
+    emit_all,
+)
+from tvm_ext.support.errors import Unsupported
 
 
 def _stock(node: Node, *inputs: Tensor | None, **changed: Any) -> tuple[Tensor, ...]:

@@ -1,28 +1,43 @@
 """Elementwise operators, softmax and reductions."""
 
+import functools
+
 from tvm import relay
 
 from tvm_ext.frontend import arrays
-from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_tflite import scales
 from tvm_ext.frontend.from_tflite.storage import Operator
-from tvm_ext.frontend.from_tflite.table import QUANTIZED, REAL, SELECTING, converts
-from tvm_ext.frontend.tensor import Tensor, emit, supported
+from tvm_ext.frontend.from_tflite.table import (
+    QUANTIZED,
+    REAL,
+    SELECTING,
+    converts,
+    converts_plainly,
+)
+from tvm_ext.ir.builder import (
+    Tensor,
+    elementwise,
+    emit,
+    round_half_even,
+    supported,
+)
+from tvm_ext.support.errors import Unsupported
 
-_UNARY = {"LOGISTIC": relay.sigmoid, "NEG": relay.negative} | {
-    name: getattr(relay, name.lower())
+_UNARY = {"LOGISTIC": "sigmoid", "NEG": "negative"} | {
+    name: name.lower()
     for name in (
         *("ABS", "CEIL", "COS", "EXP", "FLOOR", "LOG", "LOGICAL_NOT", "RSQRT", "SIGN", "SIN"),
         *("SQRT", "TANH"),
     )
 }
 _BINARY = {
-    "DIV": relay.divide,
-    "MUL": relay.multiply,
-    "POW": relay.power,
-    "SUB": relay.subtract,
+    "DIV": "divide",
+    "FLOOR_DIV": "floor_divide",
+    "MUL": "multiply",
+    "POW": "power",
+    "SUB": "subtract",
 } | {
-    name: getattr(relay, name.lower())
+    name: name.lower()
     for name in (
         *("ADD", "BITWISE_XOR", "EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL"),
         *("LOGICAL_AND", "LOGICAL_OR", "MAXIMUM", "MINIMUM", "NOT_EQUAL"),
@@ -44,10 +59,18 @@ _REDUCTIONS = {"MEAN": relay.mean, "SUM": relay.sum} | {
     f"REDUCE_{kind.upper()}": getattr(relay, kind) for kind in ("all", "any", "max", "min", "prod")
 }
 
-
-@converts(REAL, *_UNARY)
-def unary(op: Operator, x: Tensor) -> Tensor:
-    return emit(_UNARY[op.name], x)
+converts_plainly(REAL, {name: functools.partial(elementwise, op) for name, op in _UNARY.items()})
+converts_plainly(
+    REAL,
+    {
+        "ADD_N": lambda first, *others: sum(others, first),
+        "FLOOR_MOD": arrays.floor_mod,
+        "HARD_SWISH": arrays.hard_swish,
+        "LOG_SOFTMAX": lambda x: arrays.log_softmax(x, x.axis(-1)),
+        "PRELU": arrays.prelu,
+        "ROUND": round_half_even,
+    },
+)
 
 
 @converts(QUANTIZED, *_QUANTIZED_UNARY, "LEAKY_RELU")
@@ -63,7 +86,7 @@ def quantized_unary(op: Operator, x: Tensor) -> Tensor | None:
 @converts(REAL, *_BINARY)
 @converts(SELECTING, "MAXIMUM", "MINIMUM")
 def binary(op: Operator, a: Tensor, b: Tensor) -> Tensor:
-    return scales.fused(op, emit(_BINARY[op.name], a, b))
+    return scales.fused(op, elementwise(_BINARY[op.name], a, b))
 
 
 @converts(QUANTIZED, *_QUANTIZED_BINARY)
@@ -74,35 +97,15 @@ def quantized_binary(op: Operator, a: Tensor, b: Tensor) -> Tensor | None:
     return scales.fused(op, emit(_QUANTIZED_BINARY[op.name], a, b, *parameters))
 
 
-@converts(REAL, "ADD_N")
-def add_n(op: Operator, first: Tensor, *others: Tensor) -> Tensor:
-    return sum(others, first)
-
-
 @converts(REAL, "SQUARE", "SQUARED_DIFFERENCE")
 def square(op: Operator, a: Tensor, b: Tensor | None = None) -> Tensor:
     base = a - b if b else a
     return base * base
 
 
-@converts(REAL, "FLOOR_DIV")
-def floor_divide(op: Operator, a: Tensor, b: Tensor) -> Tensor:
-    return emit(relay.floor_divide, a, b)
-
-
-@converts(REAL, "FLOOR_MOD")
-def floor_mod(op: Operator, a: Tensor, b: Tensor) -> Tensor:
-    return arrays.floor_mod(a, b)
-
-
-@converts(REAL, "ROUND")
-def round_(op: Operator, x: Tensor) -> Tensor:
-    return arrays.round_half_even(x)
-
-
 @converts(REAL, *_RELUS)
 def relu(op: Operator, x: Tensor) -> Tensor:
-    return emit(relay.nn.relu, x) if op.name == "RELU" else arrays.clip(x, *_RELUS[op.name])
+    return elementwise("nn.relu", x) if op.name == "RELU" else x.clip(*_RELUS[op.name])
 
 
 @converts(QUANTIZED, *_RELUS)
@@ -123,16 +126,6 @@ def leaky_relu(op: Operator, x: Tensor) -> Tensor:
     return emit(relay.nn.leaky_relu, x, op.option("Alpha", 0.0))
 
 
-@converts(REAL, "PRELU")
-def prelu(op: Operator, x: Tensor, alpha: Tensor) -> Tensor:
-    return arrays.prelu(x, alpha)
-
-
-@converts(REAL, "HARD_SWISH")
-def hard_swish(op: Operator, x: Tensor) -> Tensor:
-    return arrays.hard_swish(x)
-
-
 @converts(REAL, "GELU")
 def gelu(op: Operator, x: Tensor) -> Tensor:
     return arrays.gelu(x, approximate=bool(op.option("Approximate")))
@@ -142,11 +135,6 @@ def gelu(op: Operator, x: Tensor) -> Tensor:
 def softmax(op: Operator, x: Tensor) -> Tensor:
     beta = op.option("Beta", 0.0)
     return emit(relay.nn.softmax, x if beta == 1 else x * beta, x.axis(-1))
-
-
-@converts(REAL, "LOG_SOFTMAX")
-def log_softmax(op: Operator, x: Tensor) -> Tensor:
-    return arrays.log_softmax(x, x.axis(-1))
 
 
 @converts(REAL, "QUANTIZE", "DEQUANTIZE")

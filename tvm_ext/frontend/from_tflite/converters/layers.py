@@ -14,13 +14,17 @@ from tvm_ext.frontend.convolutions import (
     stated_window,
     with_bias,
 )
-from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_tflite import scales
 from tvm_ext.frontend.from_tflite.storage import Operator
 from tvm_ext.frontend.from_tflite.table import QUANTIZED, REAL, SELECTING, converts
-from tvm_ext.frontend.tensor import Tensor, emit
+from tvm_ext.ir.builder import (
+    Tensor,
+    elementwise,
+    emit,
+    where,
+)
 from tvm_ext.ir.windows import Axis, Window
-from tvm_ext.support.errors import Error
+from tvm_ext.support.errors import Error, Unsupported
 from tvm_ext.support.fixed_point import round_half_away
 
 
@@ -111,15 +115,15 @@ def _is_hybrid(op: Operator) -> bool:
 def _snapped(x: Tensor, *, symmetric: bool) -> Tensor:
     """Each batch entry on its own 8-bit grid, where LiteRT puts it before a hybrid layer."""
     axes = list(range(1, x.rank))
-    low = emit(relay.minimum, emit(relay.min, x, axes, keepdims=True), x.like(0))
-    high = emit(relay.maximum, emit(relay.max, x, axes, keepdims=True), x.like(0))
-    span = emit(relay.maximum, -low, high) if symmetric else high - low
-    span = arrays.where(span > 0, span, 1)
+    low = elementwise("minimum", emit(relay.min, x, axes, keepdims=True), 0)
+    high = elementwise("maximum", emit(relay.max, x, axes, keepdims=True), 0)
+    span = elementwise("maximum", -low, high) if symmetric else high - low
+    span = where(span > 0, span, 1)
     if symmetric:
-        return emit(relay.round, x * (x.like(127) / span)) * (span / 127)
+        return elementwise("round", x * (x.like(127) / span)) * (span / 127)
     step = span / 255
-    zero = emit(relay.round, -128 - low / step)
-    return (arrays.clip(emit(relay.round, zero + x * (x.like(1) / step)), -128, 127) - zero) * step
+    zero = elementwise("round", -128 - low / step)
+    return (elementwise("round", zero + x * (x.like(1) / step)).clip(-128, 127) - zero) * step
 
 
 @converts(REAL, "BATCH_MATMUL")
@@ -173,7 +177,7 @@ def max_pool(op: Operator, x: Tensor) -> Tensor:
 def average_pool(op: Operator, x: Tensor) -> Tensor:
     squared = op.name == "L2_POOL_2D"
     mean = emit(relay.nn.avg_pool2d, x * x if squared else x, **_pool_attrs(op, x))
-    return scales.fused(op, emit(relay.sqrt, mean) if squared else mean)
+    return scales.fused(op, elementwise("sqrt", mean) if squared else mean)
 
 
 @converts(QUANTIZED, "AVERAGE_POOL_2D")

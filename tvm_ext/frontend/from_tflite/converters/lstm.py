@@ -7,12 +7,16 @@ import numpy as np
 from tvm import relay
 
 from tvm_ext.frontend import arrays
-from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_tflite import scales
 from tvm_ext.frontend.from_tflite.storage import Operator
 from tvm_ext.frontend.from_tflite.table import QUANTIZED, REAL, converts
-from tvm_ext.frontend.tensor import Tensor, emit
+from tvm_ext.ir.builder import (
+    Tensor,
+    elementwise,
+    emit,
+)
 from tvm_ext.support import fixed_point
+from tvm_ext.support.errors import Unsupported
 
 # Where each group of operands starts; a group has one entry for each gate.
 _WEIGHTS, _RECURRENT, _BIAS, _NORM = 1, 5, 12, 20
@@ -57,7 +61,7 @@ def lstm(op: Operator, *inputs: Tensor | None) -> Tensor:
     recurrent = _joined(given, _RECURRENT)
 
     def clipped(x: Tensor, option: str) -> Tensor:
-        return arrays.clip(x, -bound, bound) if (bound := op.option(option)) > 0 else x
+        return x.clip(-bound, bound) if (bound := op.option(option)) > 0 else x
 
     def step(row: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
         both = row + arrays.dense(hidden, recurrent)
@@ -72,7 +76,7 @@ def lstm(op: Operator, *inputs: Tensor | None) -> Tensor:
                 x = emit(relay.nn.layer_norm, x, scale, given[_BIAS + which], epsilon=1e-8)
             else:
                 x += given[_BIAS + which]
-            return scales.activate(x, activation) if which == _CELL else emit(relay.sigmoid, x)
+            return scales.activate(x, activation) if which == _CELL else elementwise("sigmoid", x)
 
         forget = gate(_FORGET)
         admit = gate(_INPUT) if _INPUT in gates else 1 - forget
@@ -121,9 +125,9 @@ def integer_lstm(op: Operator, *inputs: Tensor | None) -> Tensor | None:
         admit, forget, output = (logistic(sums[gate]) for gate in (_INPUT, _FORGET, _OUTPUT))
         kept = _shifted(forget * cell.astype("int32"), 15)
         cell = _int16(kept + _shifted(admit * tanh(sums[_CELL]), 30 + cell_exponent))
-        cell = arrays.clip(cell, -bound, bound) if bound > 0 else cell
+        cell = cell.clip(-bound, bound) if bound > 0 else cell
         hidden = _scaled(output * cell_tanh(cell), np.float32(2.0**-30 / float(result.scale)))
-        return arrays.clip(hidden + result.zero_point, -128, 127).astype("int8"), cell
+        return (hidden + result.zero_point).saturated("int8"), cell
 
     return _unrolled(op, given, product(_WEIGHTS, 0, _joined(given, _BIAS))(given[0]), step)
 
@@ -144,9 +148,8 @@ def _scaled(x: Tensor, factors: np.ndarray | np.floating) -> Tensor:
 
 def _shifted(x: Tensor, amount: int) -> Tensor:
     """`x / 2**amount`; halves round away from zero."""
-    nudged = x + (1 << amount - 1) + emit(relay.right_shift, x, x.like(31))
-    return emit(relay.right_shift, nudged, x.like(amount))
+    return (x + (1 << amount - 1) + (x >> 31)) >> amount
 
 
 def _int16(x: Tensor) -> Tensor:
-    return arrays.clip(x, -(2**15), 2**15 - 1)
+    return x.clip(-(2**15), 2**15 - 1)

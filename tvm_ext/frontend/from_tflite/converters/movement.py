@@ -6,39 +6,42 @@ from tvm import relay
 from tvm_ext.frontend import arrays, limits
 from tvm_ext.frontend.from_tflite import scales
 from tvm_ext.frontend.from_tflite.storage import Operator
-from tvm_ext.frontend.from_tflite.table import QUANTIZED, REAL, SELECTING, converts
-from tvm_ext.frontend.tensor import Tensor, emit
+from tvm_ext.frontend.from_tflite.table import (
+    QUANTIZED,
+    REAL,
+    SELECTING,
+    converts,
+    converts_plainly,
+)
+from tvm_ext.ir.builder import (
+    Tensor,
+    emit,
+    where,
+)
 from tvm_ext.support.errors import Error
 
-
-@converts(SELECTING, "DENSIFY")
-def densify(op: Operator, x: Tensor) -> Tensor:
-    return x  # sparse tensors are dense once they are read
+converts_plainly(
+    REAL,
+    {"RANGE": arrays.progression, "ZEROS_LIKE": lambda x: arrays.broadcast(x.like(0), x.shape)},
+)
+converts_plainly(
+    SELECTING,
+    {
+        "BROADCAST_TO": lambda x, shape: arrays.broadcast(x, shape.ints()),
+        "DENSIFY": lambda x: x,  # sparse tensors are dense once they are read
+        "EXPAND_DIMS": lambda x, axis: arrays.unsqueeze(x, axis.ints()),
+        "FILL": lambda shape, value: arrays.broadcast(value.reshape(), shape.ints()),
+        "GATHER_ND": lambda x, indices: arrays.gather_nd(x, indices),
+        "REVERSE_V2": lambda x, axes: x.flip(*axes.ints()),
+        "TILE": lambda x, repeats: arrays.tile(x, repeats.ints()),
+        "TRANSPOSE": lambda x, order: x.transpose(*order.ints()),
+    },
+)
 
 
 @converts(SELECTING, "SHAPE")
 def shape_of(op: Operator, x: Tensor) -> Tensor:
     return Tensor.of(x.shape, op.outputs[0].dtype)
-
-
-@converts(REAL, "RANGE")
-def range_(op: Operator, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    return arrays.progression(start, limit, delta)
-
-
-@converts(SELECTING, "FILL")
-def fill(op: Operator, shape: Tensor, value: Tensor) -> Tensor:
-    return arrays.broadcast(value.reshape(), shape.ints())
-
-
-@converts(REAL, "ZEROS_LIKE")
-def zeros_like(op: Operator, x: Tensor) -> Tensor:
-    return arrays.broadcast(x.like(0), x.shape)
-
-
-@converts(SELECTING, "BROADCAST_TO")
-def broadcast_to(op: Operator, x: Tensor, shape: Tensor) -> Tensor:
-    return arrays.broadcast(x, shape.ints())
 
 
 @converts(SELECTING, "RESHAPE")
@@ -53,16 +56,6 @@ def reshape(op: Operator, x: Tensor, shape: Tensor | None = None) -> Tensor:
 @converts(SELECTING, "SQUEEZE")
 def squeeze(op: Operator, x: Tensor) -> Tensor:
     return arrays.squeeze(x, op.option("SqueezeDims", ()) or None)
-
-
-@converts(SELECTING, "EXPAND_DIMS")
-def expand_dims(op: Operator, x: Tensor, axis: Tensor) -> Tensor:
-    return arrays.unsqueeze(x, axis.ints())
-
-
-@converts(SELECTING, "TRANSPOSE")
-def transpose(op: Operator, x: Tensor, order: Tensor) -> Tensor:
-    return x.transpose(*order.ints())
 
 
 @converts(SELECTING, "CONCATENATION")
@@ -124,7 +117,7 @@ def slice_(op: Operator, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
         slices[axis] = slice(start, extent if count == -1 else start + count)
         if not 0 <= start <= slices[axis].stop <= extent:
             raise Error(f"{count} values from {start} on lie outside an axis of {extent}")
-    return arrays.sliced(x, slices)
+    return x.sliced(slices)
 
 
 @converts(SELECTING, "STRIDED_SLICE")
@@ -150,17 +143,7 @@ def strided_slice(op: Operator, x: Tensor, begin: Tensor, end: Tensor, strides: 
         at = kept.index(...)
         kept[at : at + 1] = [slice(None)] * (x.rank - len(kept) + 1)
     slices = [part if isinstance(part, slice) else slice(part, part + 1 or None) for part in kept]
-    return arrays.sliced(x, dict(enumerate(slices))).reshape(*shape)
-
-
-@converts(SELECTING, "REVERSE_V2")
-def reverse(op: Operator, x: Tensor, axes: Tensor) -> Tensor:
-    return arrays.sliced(x, {x.axis(axis): slice(None, None, -1) for axis in axes.ints()})
-
-
-@converts(SELECTING, "TILE")
-def tile(op: Operator, x: Tensor, repeats: Tensor) -> Tensor:
-    return arrays.tile(x, repeats.ints())
+    return x.sliced(dict(enumerate(slices))).reshape(*shape)
 
 
 @converts(SELECTING, "GATHER")
@@ -174,11 +157,6 @@ def gather(op: Operator, x: Tensor, indices: Tensor) -> Tensor:
     return emit(relay.take, x, indices, axis=axis, batch_dims=batches)
 
 
-@converts(SELECTING, "GATHER_ND")
-def gather_nd(op: Operator, x: Tensor, indices: Tensor) -> Tensor:
-    return arrays.gather_nd(x, indices)
-
-
 @converts(SELECTING, "EMBEDDING_LOOKUP")
 def embedding_lookup(op: Operator, indices: Tensor, table: Tensor) -> Tensor:
     if op.operand(1).quantization and not table.is_float and op.outputs[0].dtype == "float32":
@@ -189,7 +167,7 @@ def embedding_lookup(op: Operator, indices: Tensor, table: Tensor) -> Tensor:
 @converts(SELECTING, "SELECT", "SELECT_V2")
 def select(op: Operator, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     by_row = op.name == "SELECT" and condition.rank == 1
-    return arrays.where(arrays.along(condition, 0, x) if by_row else condition, x, y)
+    return where(condition.along(0, x) if by_row else condition, x, y)
 
 
 @converts(SELECTING, "DEPTH_TO_SPACE", "SPACE_TO_DEPTH")

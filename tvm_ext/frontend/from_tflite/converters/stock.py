@@ -8,12 +8,15 @@ from tvm.relay.frontend import tflite as tvm_tflite
 from tvm.relay.frontend.tflite_flexbuffer import FlexBufferDecoder
 
 from tvm_ext.frontend import arrays
-from tvm_ext.frontend.errors import Unsupported
 from tvm_ext.frontend.from_tflite.storage import Operator
 from tvm_ext.frontend.from_tflite.table import REAL, converts
-from tvm_ext.frontend.tensor import Tensor, emit_all
+from tvm_ext.ir.builder import (
+    Tensor,
+    emit_all,
+    where,
+)
 from tvm_ext.ir.graph import constant
-from tvm_ext.support.errors import Error
+from tvm_ext.support.errors import Error, Unsupported
 
 
 class _OneOperator(tvm_tflite.OperatorConverter):
@@ -66,5 +69,5 @@ def detections(op: Operator, boxes: Tensor, scores: Tensor, anchors: Tensor) -> 
         scores = arrays.pad(scores, [(0, 0), (0, 0), (1, 0)])
     *fields, count = _stock("DETECTION_POSTPROCESS", op, boxes, scores, anchors)
     found = Tensor.of(arrays.arange(fields[0].shape[1]), "int32") < count
-    zeroed = [arrays.where(arrays.along(found, 1, field), field, 0) for field in fields]
+    zeroed = [where(found.along(1, field), field, 0) for field in fields]
     return [*zeroed, count.astype("float32")]

@@ -1,0 +1,48 @@
+"""What both importers build a model from: its inputs, its named layers, and its outputs."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tvm
+from tvm import relay
+
+from tvm_ext.frontend import limits
+from tvm_ext.frontend.errors import LayerError, Refusal
+from tvm_ext.ir.builder import Tensor, building, supported
+from tvm_ext.support.errors import Error, summarize
+
+
+def model_input(name: str, shape: Sequence[int], dtype: str) -> Tensor:
+    limits.check_shape(shape)
+    var = relay.Var(name, relay.TensorType(shape, supported(dtype)), _span_named(name))
+    return Tensor(var, shape, dtype)
+
+
+@contextlib.contextmanager
+def layer(name: str, operator: str) -> Iterator[None]:
+    """Give the model's name to the operators that are emitted within, and to their errors."""
+    try:
+        with building(_span_named(name), limits.check_tensor):
+            yield
+    except (Refusal, LayerError):  # the name of an inner layer has those of its callers
+        raise
+    except Exception as error:
+        raise LayerError(f'{operator} "{name}": {summarize(error)}') from error
+
+
+def of_operands(convert: Callable[..., Any]) -> Callable[..., Any]:
+    """The converter of an operator that is a function of its operands alone."""
+    return lambda _, *operands: convert(*operands)
+
+
+def function(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> relay.Function:
+    if not outputs:
+        raise Error("the model has no outputs")
+    results = [output.expr for output in outputs]
+    body = results[0] if len(results) == 1 else relay.Tuple(results)
+    return relay.Function([tensor.expr for tensor in inputs], body)
+
+
+def _span_named(name: str) -> relay.Span:
+    return relay.Span(tvm.ir.SourceName(name), 0, 0, 0, 0)
