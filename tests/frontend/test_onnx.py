@@ -228,7 +228,7 @@ def test_the_work_for_a_layer_does_not_grow_with_the_graph(tmp_path, monkeypatch
     steps = (f"a{i} = Add(x{i}, x{i // 2})  x{i + 1} = LeakyRelu(a{i})" for i in range(300))
     chain = " ".join(steps)
     tvm_ext.load(write(tmp_path, f"g (float[4] x0) => (x300) {{ {chain} }}"))
-    assert sizes == [2] * 300  # and an Add needs no inference
+    assert sizes in ([2] * 300, [3] + [2] * 300)  # TVM is asked about Add once in a process
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ import random
 import numpy as np
 import pytest
 
+from tvm_ext.ir.builder import Tensor
 from tvm_ext.ir.layouts import Layout, Piece
-from tvm_ext.layout.terms import Placed, Term
+from tvm_ext.layout.placed import Placed
 
 
 def random_shape(rng, factors):
@@ -54,10 +55,10 @@ def test_a_conversion_gives_the_asked_layout_and_knows_its_padding():
         junk = rng.choice([0, -1])
         start = np.where(held(shape, old) == 0, junk, held(shape, old))
 
-        converted = Placed(Term.of(start), shape, old, junk).to(new)
+        converted = Placed(Tensor.of(start), shape, old, junk).to(new)
 
-        assert np.array_equal(converted.padded_with(0).term.array, held(shape, new))
-        assert math.prod(converted.term.shape) == converted.term.array.size
+        assert np.array_equal(converted.padded_with(0).tensor.array, held(shape, new))
+        assert math.prod(converted.tensor.shape) == converted.tensor.array.size
 
 
 @pytest.mark.parametrize("text", ["", "nchw", "NCHW8", "NCHWc", "NCHW0c", "NCCW", "NHW8c", "N C"])

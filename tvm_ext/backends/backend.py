@@ -8,12 +8,14 @@ from typing import TypeVar
 import tvm
 from tvm import relay
 
+from tvm_ext.ir import operators
 from tvm_ext.ir.convolutions import Convolution, Pool
 from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, address
 
 Value = TypeVar("Value")
 Windowed = TypeVar("Windowed", Convolution, Pool)
-RESHAPES = ("reshape", "nn.batch_flatten", "squeeze", "expand_dims")
+# A layer reads all its inputs, and reshape_like reads only the shape of its second.
+RESHAPES = tuple(op for op in operators.RESHAPES if op != "reshape_like")
 
 
 class Unsupported(Exception):
@@ -72,12 +74,12 @@ class Chain:
 
     def is_bias(self, add: Node, axis: int) -> bool:
         """Whether an `add` or `nn.bias_add` gives the result one value for each index of `axis`."""
-        shape, other = self.last.tensor.shape, self.other_operand(add)
+        shape, other = self.last.shape, self.other_operand(add)
         if add.type != self.last.type:
             return False
         if add.op == "nn.bias_add":
             return add.attrs["axis"] % len(shape) == axis and other is add.inputs[1]
-        padded = (1,) * (len(shape) - len(other.tensor.shape)) + other.tensor.shape
+        padded = (1,) * (len(shape) - len(other.shape)) + other.shape
         return padded == tuple(e if i == axis else 1 for i, e in enumerate(shape))
 
 

@@ -9,13 +9,13 @@ from tvm import relay
 
 from tvm_ext.frontend import limits
 from tvm_ext.ir.builder import (
-    DYNAMIC,
     Tensor,
     elementwise,
     emit,
     emit_all,
     where,
 )
+from tvm_ext.ir.graph import DYNAMIC
 from tvm_ext.support.errors import Error
 
 Pads = Sequence[tuple[int, int]]

@@ -8,6 +8,7 @@ that fragment alone, and then joins it to the graph.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -18,6 +19,7 @@ import tvm
 from tvm import relay
 
 from tvm_ext.ir.graph import (
+    DYNAMIC,
     Graph,
     Kind,
     Node,
@@ -27,10 +29,10 @@ from tvm_ext.ir.graph import (
     constant,
     read_type,
 )
-from tvm_ext.ir.numpy_ops import NUMPY_DTYPES, evaluate_call
+from tvm_ext.ir.mutator import rewrite
+from tvm_ext.ir.operators import NUMPY_DTYPES, evaluate_call
 from tvm_ext.support.errors import Error, Unsupported
 
-DYNAMIC = -1
 _SMALL_ELEMENTS = 2**14  # arithmetic blows no constant up beyond this
 _span: ContextVar[relay.Span | None] = ContextVar("span", default=None)
 _check: ContextVar[Callable[[Tensor], None] | None] = ContextVar("check", default=None)
@@ -62,7 +64,7 @@ class Tensor:
         self.dtype = dtype
         self.depth = depth  # operators on the longest path to it
         self.array: np.ndarray | None = None
-        self._origin: Tensor | None = None  # the tensor that this one is only a reshape of
+        self._origin: Tensor | None = None
         self._span = _span.get()
         if check := _check.get():
             check(self)
@@ -94,6 +96,11 @@ class Tensor:
             self._expr = constant(self.array, supported(self.dtype))
             self.array = array_view(self._expr.data)  # one copy of a weight is enough
         return self._expr
+
+    @property
+    def origin(self) -> Tensor:
+        """The tensor that this one is only a reshape of, or itself."""
+        return self._origin or self
 
     @property
     def rank(self) -> int:
@@ -155,7 +162,7 @@ class Tensor:
         """One extent may be -1. A chain of reshapes becomes a single one, or none."""
         if not self.is_dynamic or 0 in shape or (shape != self.dims and shape.count(-1) > 1):
             shape = self._resolved(shape)
-        origin = self._origin or self
+        origin = self.origin
         if shape in (self.dims, origin.dims):
             return self if shape == self.dims else origin
         if self.array is not None:
@@ -289,22 +296,17 @@ def supported(dtype: str) -> str:
     return dtype
 
 
-_PREDICATES = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
-_PREDICATES |= {"isnan", "isinf", "isfinite"}
-
-
 def elementwise(op: str, first: Tensor, *others: Any) -> Tensor:
     """A broadcasting operator without attributes, by its name. Numbers take the first's dtype."""
     operands = [first, *map(first.like, others)]
-    values = operands[op == "where" :]
-    if any(x.is_dynamic for x in operands) or len({x.dtype for x in values}) > 1:
+    if any(x.is_dynamic for x in operands):
         return emit(lambda *exprs: relay.Call(relay.op.get(op), exprs), *operands)
     shapes = [x.dims for x in operands]
     try:
         shape = np.broadcast_shapes(*shapes)
     except ValueError:
         raise Error(f"Incompatible shapes: {' and '.join(map(str, shapes))}") from None
-    result = TensorType(shape, "bool" if op in _PREDICATES else values[0].dtype)
+    result = TensorType(shape, _result_dtype(op, *(x.dtype for x in operands)))
     arrays = [x.array for x in operands if x.array is not None]
     if len(arrays) == len(operands) and _stays_small(result, arrays):
         folded = evaluate_call(op, {}, arrays, result)
@@ -312,6 +314,12 @@ def elementwise(op: str, first: Tensor, *others: Any) -> Tensor:
             return Tensor.of(folded)
     call = relay.Call(relay.op.get(op), [x.expr for x in operands], None, None, _span.get())
     return _computed(call, shape, result.dtype, 1 + max(x.depth for x in operands))
+
+
+@functools.cache
+def _result_dtype(op: str, *dtypes: str) -> str:
+    scalars = [relay.Var("x", relay.TensorType((), supported(dtype))) for dtype in dtypes]
+    return str(relay.transform.InferTypeLocal(relay.Call(relay.op.get(op), scalars)).dtype)
 
 
 def where(condition: Tensor, x: Tensor, y: Any) -> Tensor:
@@ -396,7 +404,7 @@ def _joined(fragment: relay.Expr, sources: dict[relay.Var, relay.Expr]) -> tuple
             return relay.Call(node.expr.op, inputs, node.expr.attrs, None, span)
         return real.get(address(node.expr))
 
-    return graph.rewrite(join), lengths[graph.result]
+    return rewrite(graph, join), lengths[graph.result]
 
 
 def _spanned(call: relay.Call, span: relay.Span | None) -> relay.Call:

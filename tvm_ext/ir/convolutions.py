@@ -6,30 +6,16 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
-from tvm_ext.ir.graph import TensorType, Type
-from tvm_ext.ir.numpy_moves import layout_axes
+from tvm_ext.ir.graph import Expression, TensorType
+from tvm_ext.ir.index_map import Shape
+from tvm_ext.ir.layouts import Layout
 from tvm_ext.ir.windows import Window, sides_of
-
-Shape = tuple[int, ...]
 
 _CONVOLUTION = re.compile(r"q?nn\.(?:contrib_(?:depthwise_)?)?conv([123])d(?:_NCHWc|_transpose)?")
 _POOL = re.compile(r"q?nn\.(?:global_|adaptive_)?(?:max|avg)_pool([123])d")
 _PRODUCT = re.compile(r"q?nn\.(?:dense|matmul|batch_matmul)")
-
-
-class Call(Protocol):
-    """What the readers need of a `Node`, or of what stands in for one."""
-
-    @property
-    def op(self) -> str | None: ...
-    @property
-    def attrs(self) -> dict[str, Any]: ...
-    @property
-    def inputs(self) -> Sequence[Call]: ...
-    @property
-    def type(self) -> Type: ...
 
 
 @dataclass(frozen=True)
@@ -121,7 +107,7 @@ class MatrixProduct:
         return self.batch * self.rows * self.depth * self.units
 
 
-def read_convolution(call: Call) -> Convolution | None:
+def read_convolution(call: Expression) -> Convolution | None:
     """A plain, packed, quantized or transposed convolution of fixed shape."""
     found = _CONVOLUTION.fullmatch(call.op or "")
     if not found:
@@ -138,7 +124,7 @@ def read_convolution(call: Call) -> Convolution | None:
     return Convolution(data, weight, result, attrs["groups"], window, is_transposed)
 
 
-def read_pool(call: Call) -> Pool | None:
+def read_pool(call: Expression) -> Pool | None:
     """A pool of fixed shape whose windows are all alike."""
     found = _POOL.fullmatch(call.op or "")
     if not found:
@@ -157,7 +143,7 @@ def read_pool(call: Call) -> Pool | None:
     return Pool(data, result, window, "avg" in found[0], bool(attrs.get("count_include_pad")))
 
 
-def read_matrix_product(call: Call) -> MatrixProduct | None:
+def read_matrix_product(call: Expression) -> MatrixProduct | None:
     """A `dense`, `matmul` or `batch_matmul` of fixed shape, or a quantized one."""
     if not _PRODUCT.fullmatch(call.op or ""):
         return None
@@ -169,7 +155,7 @@ def read_matrix_product(call: Call) -> MatrixProduct | None:
     return MatrixProduct(batch, rows, left[-1 - transposed[0]], result[-1], transposed)
 
 
-def padding_after(pad: Call, attrs: dict[str, Any]) -> tuple[int, ...] | None:
+def padding_after(pad: Expression, attrs: dict[str, Any]) -> tuple[int, ...] | None:
     """The `padding` with which a convolution with these attributes does this `nn.pad` as well.
 
     None unless it pads the image alone, with a constant. The caller checks that constant.
@@ -185,19 +171,17 @@ def padding_after(pad: Call, attrs: dict[str, Any]) -> tuple[int, ...] | None:
     return tuple(own[side] + added[side] for side in (0, 1) for own, added in pairs)
 
 
-def _shape(call: Call) -> Shape | None:
+def _shape(call: Expression) -> Shape | None:
     return call.type.shape if isinstance(call.type, TensorType) else None
 
 
-def _image(call: Call, layout: str, leading: str, spatial: str) -> Image | None:
-    shape, letters, names = _shape(call), list(layout_axes(layout) or ()), leading + spatial
-    if shape is None or len(letters) != len(shape):
+def _image(call: Expression, layout: str, leading: str, spatial: str) -> Image | None:
+    shape, parsed = _shape(call), Layout.parse(layout, leading + spatial)
+    if shape is None or parsed is None or len(parsed.pieces) != len(shape):
         return None
-    if sorted(x for x in letters if x not in leading.lower()) != sorted(names):
+    if any(piece.block and piece.axis >= len(leading) for piece in parsed.pieces):
         return None
-    extent = dict(zip(letters, shape, strict=True))
-    extents = tuple(extent[name] * extent.get(name.lower(), 1) for name in names)
-    return Image(layout, tuple(map(letters.index, names)), extents)
+    return Image(layout, tuple(map(parsed.outer, range(parsed.rank))), parsed.logical(shape))
 
 
 def _window(attrs: dict[str, Any], taps: Sequence[int], source: Image, target: Image) -> Window:

@@ -7,11 +7,11 @@ import tvm
 from tvm import relay
 
 from tvm_ext.ir.graph import Graph
+from tvm_ext.ir.layouts import Layout, letters_of
 from tvm_ext.ir.passes import PREFIX, module_pass, open_functions, rewrite_functions
 from tvm_ext.layout.convolutions import CONVOLUTIONS, Packable
 from tvm_ext.layout.dataflow import Dataflow, Operation, known_operator
 from tvm_ext.layout.hooks import Consultation, has_hook
-from tvm_ext.layout.layouts import Layout, is_well_formed, letters_of
 from tvm_ext.layout.planning import PREFERENCE, Goal, followers
 from tvm_ext.layout.rewriting import place_layouts
 from tvm_ext.layout.rules.quantized import has_foreign_rounding
@@ -49,7 +49,7 @@ def _checked(desired_layouts: Mapping[str, Sequence[str]]) -> dict[str, list[str
             raise Error(f"{name}: {layouts!r} is no list of layouts. Give one, {example}.")
         for number, text in enumerate(layouts):
             if not isinstance(text, str) or not (
-                is_well_formed(text) or (number and text == "default")
+                Layout.parse(text) or (number and text == "default")
             ):
                 raise Error(
                     f'{name}: "{text}" is no {"layout" if number else "data layout"}. Write each '

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import relay
 
+from tvm_ext.ir.builder import Tensor
 from tvm_ext.ir.convolutions import Convolution, Image, read_convolution
+from tvm_ext.ir.layouts import Layout, Piece
+from tvm_ext.ir.quantization import BYTE_DTYPES
 from tvm_ext.ir.windows import Axis, Window
 from tvm_ext.layout.dataflow import Operation
-from tvm_ext.layout.layouts import Layout, Piece
-from tvm_ext.layout.terms import Placed, Term
+from tvm_ext.layout.placed import Placed
 from tvm_ext.layout.variants import Emitted, Variant
 
 CONVOLUTIONS = (
@@ -47,10 +49,10 @@ class Packable:
         def emit(x: Placed, weight: Placed, *quantization: Placed) -> Emitted:
             depthwise = found.data.channels == found.result.channels == found.groups > 1
             x = x if depthwise else x.with_finite_padding()
-            image, kernel = x.term, weight.term.transpose(found.weight.axes)
+            image, kernel = x.tensor, weight.tensor.transpose(*found.weight.axes)
             if len(found.window) == 1:
-                image = image.reshape([*image.shape[:2], 1, *image.shape[2:]])
-                kernel = kernel.reshape([*kernel.shape[:2], 1, kernel.shape[2]])
+                image = image.reshape(*image.shape[:2], 1, *image.shape[2:])
+                kernel = kernel.reshape(*kernel.shape[:2], 1, kernel.shape[2])
             image, kernel = self._in_working_dtype(image, kernel, quantization)
             physical = result.physical(op.results[0].shape)
             if found.is_transposed:
@@ -58,32 +60,32 @@ class Packable:
             else:
                 # A depthwise weight may come as (channels, multiplier, height, width).
                 per_group = found.data.channels // found.groups
-                kernel = kernel.reshape([found.result.channels, per_group, *kernel.shape[2:]])
-                y = self._convolve(image, kernel, found.window.as_2d(), block).reshape(physical)
+                kernel = kernel.reshape(found.result.channels, per_group, *kernel.shape[2:])
+                y = self._convolve(image, kernel, found.window.as_2d(), block).reshape(*physical)
             return Emitted(y, 0 if x.with_finite_padding() is x else None)
 
         return Variant((data, *(value.plain for value in op.operands[1:]), result), emit, cost)
 
     def _in_working_dtype(
-        self, image: Term, kernel: Term, quantization: tuple[Placed, ...]
-    ) -> tuple[Term, Term]:
+        self, image: Tensor, kernel: Tensor, quantization: tuple[Placed, ...]
+    ) -> tuple[Tensor, Tensor]:
         """Integers without their zero points. TVM's own 8-bit packed kernel saturates."""
-        narrow = all(term.dtype in ("int8", "uint8") for term in (image, kernel))
+        narrow = image.dtype in BYTE_DTYPES and kernel.dtype in BYTE_DTYPES
         if not narrow and not quantization:
             return image, kernel
         dtype = "int16" if narrow else "int32"
-        image, kernel = image.cast(dtype), kernel.cast(dtype)
+        image, kernel = image.astype(dtype), kernel.astype(dtype)
         if not quantization:
             return image, kernel
-        image_zero, kernel_zero = (placed.term.cast(dtype) for placed in quantization[:2])
-        count = math.prod(kernel_zero.shape)
+        image_zero, kernel_zero = (placed.tensor.astype(dtype) for placed in quantization[:2])
+        count = kernel_zero.size
         if self.found.is_transposed or count == kernel.shape[0]:
-            kernel_zero = kernel_zero.reshape([count, 1, 1, 1])
+            kernel_zero = kernel_zero.reshape(count, 1, 1, 1)
         elif count > 1:
-            kernel_zero = kernel_zero.reshape([*kernel.shape[:2], 1, 1])
-        return image.subtract(image_zero), kernel.subtract(kernel_zero)
+            kernel_zero = kernel_zero.reshape(*kernel.shape[:2], 1, 1)
+        return _less(image, image_zero), _less(kernel, kernel_zero)
 
-    def _convolve(self, image: Term, kernel: Term, window: Window, block: int) -> Term:
+    def _convolve(self, image: Tensor, kernel: Tensor, window: Window, block: int) -> Tensor:
         """`kernel` is OIHW, where I counts the channels of one group."""
         outputs, per_group = kernel.shape[:2]
         groups, input_block = self.found.groups, image.shape[4]
@@ -97,7 +99,7 @@ class Packable:
             image = image.resize([image.shape[0], wanted, *image.shape[2:]])
         pieces = (*map(Piece, range(4)), Piece(1, input_block), Piece(0, block))
         layout = Layout(pieces, "OIHW")
-        weight = Placed(kernel, kernel.shape, Layout.plain(4)).to(layout).term
+        weight = Placed(kernel, kernel.shape, Layout.plain(4)).to(layout).tensor
         call = make(
             image.expr,
             weight.expr,
@@ -110,10 +112,12 @@ class Packable:
             out_dtype=self.op.results[0].dtype,
         )
         shape = (image.shape[0], weight.shape[0], *(axis.outputs for axis in window), block)
-        result = Term(self.op.spanned(call), shape, self.op.results[0].dtype)
+        result = Tensor(self.op.spanned(call), shape, self.op.results[0].dtype)
         return result.resize([shape[0], blocks, *shape[2:]])
 
-    def _transposed(self, image: Term, kernel: Term, block: int, physical: tuple[int, ...]) -> Term:
+    def _transposed(
+        self, image: Tensor, kernel: Tensor, block: int, physical: tuple[int, ...]
+    ) -> Tensor:
         """One ordinary convolution for each phase of the stride, then interleaved."""
         forward, groups = self.found.window, self.found.groups
         inputs, per_group = self.found.data.channels // groups, kernel.shape[0]
@@ -123,32 +127,36 @@ class Packable:
         window = Window(axes)
         down, across = window.kernel
         kernel = kernel.resize([*kernel.shape[:2], down * rows, across * columns])
-        kernel = kernel.reshape([per_group, groups, inputs, down, rows, across, columns])
-        kernel = kernel.flip(3).flip(5).transpose([4, 6, 1, 0, 2, 3, 5])
+        kernel = kernel.reshape(per_group, groups, inputs, down, rows, across, columns)
+        kernel = kernel.flip(3, 5).transpose(4, 6, 1, 0, 2, 3, 5)
         one_phase = [per_group * groups, inputs, down, across]
-        kernel = kernel.reshape([rows * columns, *one_phase])
+        kernel = kernel.reshape(rows * columns, *one_phase)
         if groups == 1:
             padded = kernel.resize([rows * columns, physical[1] * block, *one_phase[1:]])
-            stacked = padded.reshape([math.prod(padded.shape[:2]), *one_phase[1:]])
+            stacked = padded.reshape(math.prod(padded.shape[:2]), *one_phase[1:])
             phases = self._convolve(image, stacked, window, block)
         else:
             kernels = (
                 kernel.resize([1, *one_phase], [n, 0, 0, 0, 0]) for n in range(rows * columns)
             )
-            parts = [self._convolve(image, k.reshape(one_phase), window, block) for k in kernels]
+            parts = [self._convolve(image, k.reshape(*one_phase), window, block) for k in kernels]
             phases = parts[0]
             if parts[1:]:
                 shape = (physical[0], len(parts) * physical[1], *phases.shape[2:])
-                phases = Term(relay.concatenate([p.expr for p in parts], 1), shape, phases.dtype)
+                phases = Tensor(relay.concatenate([p.expr for p in parts], 1), shape, phases.dtype)
         batch, _, height, width, _ = phases.shape
-        tiles = phases.reshape([batch, rows, columns, physical[1], height, width, block])
-        whole = tiles.transpose([0, 3, 4, 1, 5, 2, 6])
-        whole = whole.reshape([batch, physical[1], height * rows, width * columns, block])
+        tiles = phases.reshape(batch, rows, columns, physical[1], height, width, block)
+        whole = tiles.transpose(0, 3, 4, 1, 5, 2, 6)
+        whole = whole.reshape(batch, physical[1], height * rows, width * columns, block)
         return whole.resize(physical, [0, 0, *begin, 0])
 
 
 def _packed(image: Image, block: int) -> Layout:
     return Layout((*map(Piece, image.axes), Piece(image.channel_axis, block)), image.layout)
+
+
+def _less(x: Tensor, zero_point: Tensor) -> Tensor:
+    return x if zero_point.array is not None and not zero_point.array.any() else x - zero_point
 
 
 def _phase(forward: Axis) -> tuple[Axis, int]:
@@ -160,16 +168,16 @@ def _phase(forward: Axis) -> tuple[Axis, int]:
     return Axis(forward.outputs, 0, taps).padded(*pads), forward.before - first * forward.stride
 
 
-def _dilated(kernel: Term, window: Window) -> Term:
+def _dilated(kernel: Tensor, window: Window) -> Tensor:
     *channels, height, width = kernel.shape
     down, across = (axis.dilation for axis in window)
-    spaced = kernel.reshape([*channels, height, 1, width, 1])
+    spaced = kernel.reshape(*channels, height, 1, width, 1)
     spaced = spaced.resize([*channels, height, down, width, across])
-    whole = spaced.reshape([*channels, height * down, width * across])
+    whole = spaced.reshape(*channels, height * down, width * across)
     return whole.resize([*channels, *(axis.span() for axis in window)])
 
 
-def _merge_groups(kernel: Term, groups: int, block: int) -> tuple[Term, int]:
+def _merge_groups(kernel: Tensor, groups: int, block: int) -> tuple[Tensor, int]:
     """Join narrow groups, with zeros between them, until each holds whole blocks of channels."""
     inputs, outputs, size = kernel.shape[1], kernel.shape[0] // groups, kernel.shape[2:]
     joined = block // math.gcd(block, inputs, outputs)
@@ -178,8 +186,8 @@ def _merge_groups(kernel: Term, groups: int, block: int) -> tuple[Term, int]:
     if groups * groups <= -(-groups // joined) * joined * joined:
         joined = groups
     merged = -(-groups // joined)
-    by_group = kernel.reshape([groups, outputs, inputs, *size])
+    by_group = kernel.reshape(groups, outputs, inputs, *size)
     by_group = by_group.resize([merged * joined, outputs, inputs, *size])
     diagonal = np.eye(joined, dtype=bool).reshape(1, joined, 1, joined, 1, 1, 1)
-    spread = by_group.reshape([merged, joined, outputs, 1, inputs, *size]).masked(diagonal, 0)
-    return spread.reshape([merged * joined * outputs, joined * inputs, *size]), merged
+    spread = by_group.reshape(merged, joined, outputs, 1, inputs, *size).masked(diagonal, 0)
+    return spread.reshape(merged * joined * outputs, joined * inputs, *size), merged

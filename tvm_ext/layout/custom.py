@@ -5,8 +5,8 @@ from typing import Any
 
 from tvm_ext.ir.layouts import Layout
 from tvm_ext.layout.dataflow import Operation, known_operator
+from tvm_ext.layout.placed import Placed
 from tvm_ext.layout.rules.elementwise import aligned, broadcast_axes
-from tvm_ext.layout.terms import Placed
 from tvm_ext.layout.variants import (
     AS_WRITTEN,
     RULES,

@@ -8,10 +8,11 @@ from tvm import relay, te
 from tvm.relay.op.nn import _nn
 from tvm.relay.qnn.op import layout_conversions
 
+from tvm_ext.ir.builder import Tensor
 from tvm_ext.ir.graph import DYNAMIC, Graph, Kind, address, same
 from tvm_ext.ir.layouts import Layout, letters_of
 from tvm_ext.layout.dataflow import Operation, Value
-from tvm_ext.layout.terms import Placed, Term
+from tvm_ext.layout.placed import Placed
 from tvm_ext.layout.variants import Emitted, Variant, as_written
 from tvm_ext.support.errors import Error
 
@@ -130,8 +131,8 @@ class Consultation:
         for argument, like in zip(call.args, operands, strict=True):
             dtype = relay.transform.InferTypeLocal(argument).dtype
             expr = Graph(argument).rewrite(lambda node, _: actual.get(address(node.expr)))
-            term = like.term if same(expr, like.expr) else Term(expr, like.shape, dtype)
-            computed.append(Placed(term, like.shape, like.layout))
+            tensor = like.tensor if same(expr, like.expr) else Tensor(expr, like.shape, dtype)
+            computed.append(Placed(tensor, like.shape, like.layout))
         return tuple(computed)
 
 

@@ -7,14 +7,15 @@ from typing import Any
 import tvm
 from tvm import relay
 
+from tvm_ext.ir.builder import Tensor
 from tvm_ext.ir.graph import Graph, Kind, Node, constant
 from tvm_ext.ir.layouts import Layout, axis_names
 from tvm_ext.ir.mutator import Mutator
 from tvm_ext.ir.operators import TRANSFORMS
 from tvm_ext.ir.passes import typed
 from tvm_ext.layout.dataflow import Dataflow, Operation, Value
+from tvm_ext.layout.placed import Placed
 from tvm_ext.layout.planning import Goal, Plan, plan
-from tvm_ext.layout.terms import Placed, Term
 from tvm_ext.layout.variants import Emitted, Expansion, Variant
 from tvm_ext.support import findings
 
@@ -61,8 +62,8 @@ class _Writer(Mutator[Node]):
     def placed(self, value: Value, layout: Layout, user: Operation) -> Placed:
         forms = self._held[value]
         first = forms[0]
-        if value.producer.is_constant and first.term.array is None and value.array is not None:
-            first.term.array = value.array
+        if value.producer.is_constant and first.tensor.array is None and value.array is not None:
+            first.tensor.array = value.array
         for form in forms:
             if form.layout == layout:
                 return form
@@ -82,13 +83,13 @@ class _Writer(Mutator[Node]):
         if isinstance(variant.emit, Expansion):
             return _expand(op, variant.emit, operands, layouts)
         result, padding = variant.emit(*operands)
-        if isinstance(result, Term):
+        if isinstance(result, Tensor):
             return [Placed(result, op.results[0].shape, layouts[0], padding)]
         return self._results(op, result, layouts, padding)
 
     def _keep(self, op: Operation) -> list[Placed]:
         if op.name in TRANSFORMS and (folded := op.evaluate()) is not None:
-            return [Placed(Term.of(folded), folded.shape, op.results[0].plain)]
+            return [Placed(Tensor.of(folded), folded.shape, op.results[0].plain)]
         expr = op.node.with_inputs([self.written(source, op) for source in op.node.inputs])
         self._exprs[op.node] = expr
         return self._results(op, expr, [value.plain for value in op.results], None)
@@ -104,7 +105,7 @@ class _Writer(Mutator[Node]):
                 for i in range(len(layouts))
             ]
         return [
-            Placed(Term(field, layout.physical(v.shape), v.dtype), v.shape, layout, padding)
+            Placed(Tensor(field, layout.physical(v.shape), v.dtype), v.shape, layout, padding)
             for field, layout, v in zip(fields, layouts, op.results, strict=True)
         ]
 
@@ -134,11 +135,13 @@ def _expand(
     given: dict[str, Placed] = {}
     arguments = []
     for number, operand in enumerate(operands):
-        if operand.term.array is None:
+        if operand.tensor.array is None:
             given[str(number)] = operand
-            arguments.append(relay.var(str(number), shape=operand.shape, dtype=operand.term.dtype))
+            arguments.append(
+                relay.var(str(number), shape=operand.shape, dtype=operand.tensor.dtype)
+            )
         else:
-            arguments.append(constant(operand.to(Layout.plain(len(operand.shape))).term.array))
+            arguments.append(constant(operand.to(Layout.plain(len(operand.shape))).tensor.array))
     body = Graph(relay.Tuple(list(expansion.build(*arguments)))).rewrite(
         lambda node, inputs: op.spanned(node.with_inputs(inputs)) if node.op else None
     )
@@ -157,4 +160,4 @@ def _expand(
 
 
 def _holding(operand: Placed) -> Variant:
-    return Variant((operand.layout,), lambda: Emitted(operand.term, operand.padding))
+    return Variant((operand.layout,), lambda: Emitted(operand.tensor, operand.padding))

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from tvm import relay
 
+from tvm_ext.ir.builder import Tensor
 from tvm_ext.ir.layouts import Layout
 from tvm_ext.layout.dataflow import Operation
-from tvm_ext.layout.terms import Placed, Term
+from tvm_ext.layout.placed import Placed
 
 
 class Emitted(NamedTuple):
-    result: relay.Expr | Term
+    result: relay.Expr | Tensor
     padding: Any = None  # the number in the result's padding lanes, if it is known
 
 

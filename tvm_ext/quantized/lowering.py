@@ -5,6 +5,7 @@ from tvm import relay
 
 from tvm_ext.ir.builder import building
 from tvm_ext.ir.graph import Graph, Kind, Node, address, same, with_body
+from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.passes import module_pass, open_functions, registered, with_functions
 from tvm_ext.ir.quantization import Arithmetic, arithmetic_of
 from tvm_ext.quantized import litert, onnx, products
@@ -56,7 +57,7 @@ def _lower_function(function: relay.Function, arithmetic: Arithmetic) -> relay.F
         finished.add(address(expr))
         return expr
 
-    return with_body(function, Graph(function.body).rewrite(lower))
+    return with_body(function, rewrite(Graph.of(function.body), lower))
 
 
 def _is_local(callee: relay.Expr) -> bool:

@@ -45,7 +45,7 @@ def _generate(region: relay.Function) -> tvm.runtime.Module:
         for source in call.inputs:
             if written.issuperset(source.users):
                 live.pop(source, None)
-        writer = LayerWriter(program, operand, call.tensor.shape, list(live.values()))
+        writer = LayerWriter(program, operand, call.shape, list(live.values()))
         live[call] = writer.write(read_layer(first)[0])
         program.keep_only(list(live.values()))
         return live[call]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tvm_ext.backends.backend import RESHAPES, Chain, Unsupported, in_layout, require, static_tensor
 from tvm_ext.ir import convolutions
 from tvm_ext.ir.graph import Node
-from tvm_ext.ir.numpy_math import reduced_axes
+from tvm_ext.ir.operators.axes import named_axes
 from tvm_ext.ir.windows import Window
 
 Axes = tuple[int, ...]
@@ -112,10 +112,10 @@ def _product(node: Node, chain: Chain) -> Dense | Matmul:
     (left, right), found = node.inputs, convolutions.read_matrix_product(node)
     if found is None:
         raise Unsupported("an operand is no matrix")
-    ranks = len(left.tensor.shape), len(right.tensor.shape)
+    ranks = len(left.shape), len(right.shape)
     if ranks[1] == 2 and not found.transposed[0]:
         order = (0, 1) if found.transposed[1] else (1, 0)
-        return Dense(left, right, order, _epilogue(chain, len(node.tensor.shape) - 1))
+        return Dense(left, right, order, _epilogue(chain, len(node.shape) - 1))
     require(ranks[0] == ranks[1], "its operands differ in rank")
     return Matmul(left, right, found.transposed)
 
@@ -161,15 +161,15 @@ def _unary(node: Node, _: Chain) -> Unary:
 
 def _binary(node: Node, _: Chain) -> Binary:
     left, right = node.inputs
-    rank = len(node.tensor.shape)
+    rank = len(node.shape)
     if node.op == "nn.bias_add":
         axis = node.attrs["axis"] % rank
-        shape = tuple(e if i == axis else 1 for i, e in enumerate(node.tensor.shape))
+        shape = tuple(e if i == axis else 1 for i, e in enumerate(node.shape))
         return Binary(left, right, shape, "add")
     if left.type != node.type and node.op != "subtract":
         left, right = right, left
     require(left.type == node.type, "its first operand is broadcast")
-    shape = (1,) * (rank - len(right.tensor.shape)) + right.tensor.shape
+    shape = (1,) * (rank - len(right.shape)) + right.shape
     return Binary(left, right, shape, _BINARY[str(node.op)])
 
 
@@ -189,9 +189,9 @@ def _pool(node: Node, _: Chain) -> Pool:
 
 
 def _mean(node: Node, _: Chain) -> Pool:
-    shape = node.inputs[0].tensor.shape
+    shape = node.inputs[0].shape
     require(len(shape) == 4, "its input is no image")
-    axes = reduced_axes(node.attrs, 4)
+    axes = named_axes(node) or ()
     require(axes in ((2, 3), (1, 2)), "it is not a mean over height and width")
     order, size = (0, 1 if 3 in axes else 3, *axes), [shape[axis] for axis in axes]
     return Pool(node.inputs[0], "avg_exclude_padding", order, Window.over(size, size))
@@ -201,7 +201,7 @@ def _softmax(node: Node, _: Chain) -> Softmax:
     is_quantized = all(user.op == "qnn.quantize" for user in node.users) and node.users
     require(not is_quantized, "it stands for a quantized softmax, whose bits must not change")
     algorithm = "accurate" if node.op == "nn.softmax" else "log"
-    return Softmax(node.inputs[0], algorithm, node.attrs["axis"] % len(node.tensor.shape))
+    return Softmax(node.inputs[0], algorithm, node.attrs["axis"] % len(node.shape))
 
 
 _ACTIVATIONS = {

@@ -212,7 +212,7 @@ class LayerWriter:
         return [self.program.module.words(field) for field in zip(*axes, strict=True)]
 
     def _plain(self, node: Node) -> Tensor:
-        return self.program.reshaped(self.operand(node), node.tensor.shape)
+        return self.program.reshaped(self.operand(node), node.shape)
 
     def _new_plain(self) -> Tensor:
         order = tuple(range(len(self.shape)))

@@ -12,7 +12,7 @@ import tflite
 from tvm_ext.backends.backend import RESHAPES, Chain, Unsupported, in_layout, require, static_tensor
 from tvm_ext.ir.convolutions import Convolution, Pool, read_convolution, read_pool
 from tvm_ext.ir.graph import Kind, Node
-from tvm_ext.ir.numpy_math import reduced_axes
+from tvm_ext.ir.operators.axes import named_axes
 
 Pads = tuple[tuple[int, int], ...]
 FULL_RANGE = (-128, 127)
@@ -77,7 +77,7 @@ def _convolution(node: Node, chain: Chain) -> Layer:
 
 
 def _dense(node: Node, chain: Chain) -> Layer:
-    require(len(node.tensor.shape) == 2, "its input is no matrix")
+    require(len(node.shape) == 2, "its input is no matrix")
     return Layer("FULLY_CONNECTED", *_product(node, chain, _weight(node), 0))
 
 
@@ -95,7 +95,7 @@ def _product(
     require(not _constant(weight_zero, "a zero point").any(), "its weights are not symmetric")
     sums = np.abs(np.moveaxis(weight, axis, 0).astype("int64")).reshape(weight.shape[axis], -1)
     require(sums.sum(axis=1).max() <= _MAX_WEIGHT_SUM, "the sum of its weights is too large")
-    rank, channels = len(node.tensor.shape), node.tensor.shape[-1]
+    rank, channels = len(node.shape), node.shape[-1]
 
     bias = np.zeros(channels, "int32")
     if add := chain.next("nn.bias_add", "add"):
@@ -165,7 +165,7 @@ def _widened(node: Node, chain: Chain) -> Layer:
     if inner.op == "nn.avg_pool2d":
         _follow(chain, "cast")
         return _pool(inner, Operand(data))
-    axes = reduced_axes(inner.attrs, len(data.tensor.shape))
+    axes = named_axes(inner)
     require(inner.attrs["axis"] and not inner.attrs["exclude"], "its axes are not listed")
     rescale = _follow(chain, "qnn.requantize")
     operands = Operand(data, _quantization(*rescale.inputs[1:3])), Operand(np.array(axes, "int32"))
@@ -189,7 +189,7 @@ def _softmax(node: Node, chain: Chain) -> Layer:
             beta = float(factor.item())
             chain.nodes.append(scaling)
         softmax, end = _follow(chain, "nn.softmax"), _follow(chain, "qnn.quantize")
-    rank = len(node.tensor.shape)
+    rank = len(node.shape)
     require(softmax.attrs["axis"] % rank == rank - 1, "its softmax is not over the last axis")
     result = _quantization(*end.inputs[-2:])
     require(result == Quantization((1 / 256,), -128), "its softmax is not scaled by 1/256")
@@ -203,7 +203,7 @@ def _requantize(node: Node, _: Chain) -> Layer:
 
 
 def _reshape(node: Node, _: Chain) -> Layer:
-    shape = np.array(node.tensor.shape, "int32")
+    shape = np.array(node.shape, "int32")
     return Layer("RESHAPE", (Operand(node.inputs[0]), Operand(shape)))
 
 

@@ -102,7 +102,7 @@ class _Writer:
             widths = np.array(layer.padding, "int32")
             shape = tuple((data.shape + widths.sum(axis=1)).tolist())
             data = self._apply("PAD", (data, self._constant(widths)), shape, data.scale)
-        result = self._clipped(layer, (data, *others), call.tensor.shape)
+        result = self._clipped(layer, (data, *others), call.shape)
         if name := next(filter(None, (n.layer for n in reversed(nodes))), None):
             result.name = self.tensor(name, ()).name
         return result

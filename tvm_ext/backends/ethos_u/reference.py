@@ -9,6 +9,7 @@ from tvm.relay.backend.te_compiler import select_implementation
 
 from tvm_ext.backends.backend import walk_region
 from tvm_ext.ir.graph import Graph, Kind, Node, address
+from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.passes import typed
 from tvm_ext.ir.quantization import Arithmetic, with_arithmetic
 from tvm_ext.quantized import LowerQuantized
@@ -52,7 +53,7 @@ def _lowered(region: relay.Function) -> relay.Function:
     def inline(call: Node, _: Node, variables: dict[Node, relay.Expr]) -> relay.Expr:
         body = Graph(call.expr.op.body)
         by_address = {address(var.expr): value for var, value in variables.items()}
-        return body.rewrite(lambda node, _: by_address.get(address(node.expr)))
+        return rewrite(body, lambda node, _: by_address.get(address(node.expr)))
 
     results = walk_region(region, list(region.params), inline)
     function = relay.Function(region.params, relay.Tuple(results))
@@ -65,7 +66,7 @@ def _placeholder(tensor_type: relay.TensorType) -> te.Tensor:
 
 
 def _constant(node: Node, constants: dict[te.Tensor, tvm.nd.NDArray]) -> te.Tensor:
-    if not node.tensor.shape:
+    if not node.shape:
         scalar = tvm.tir.const(node.value.item(), node.tensor.dtype)
         return te.compute((), lambda: scalar, tag=tvm.topi.tag.BROADCAST)
     tensor = _placeholder(node.expr.checked_type)

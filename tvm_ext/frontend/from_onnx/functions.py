@@ -7,9 +7,9 @@ import onnx
 
 from tvm_ext.frontend.from_onnx.node import Value
 from tvm_ext.ir.builder import (
-    DYNAMIC,
     Tensor,
 )
+from tvm_ext.ir.graph import DYNAMIC
 
 Key = tuple[str, str, str]
 

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from tvm import relay
 
+from tvm_ext.ir.builder import Tensor
 from tvm_ext.ir.graph import DYNAMIC, TensorType, constant
 from tvm_ext.ir.index_map import Shape
 from tvm_ext.ir.layouts import Layout
 from tvm_ext.ir.operators import DIVISIONS, Family, evaluate_call, named
 from tvm_ext.layout.dataflow import Operation, Value
-from tvm_ext.layout.terms import Placed, Term
+from tvm_ext.layout.placed import Placed
 from tvm_ext.layout.variants import (
     UNREAD,
     Axes,
@@ -32,13 +33,13 @@ def broadcast_axes(value: Value, frame: Shape) -> Axes:
     return Axes(axes, [x for x, n in zip(axes, value.shape, strict=True) if n == 1 != frame[x]])
 
 
-def aligned(operand: Placed, axes: Sequence[int], frame: Layout) -> Term:
+def aligned(operand: Placed, axes: Sequence[int], frame: Layout) -> Tensor:
     """The operand with unit axes for those of the frame that it lacks, so that it broadcasts."""
     if not axes:
-        return operand.term
-    extents = iter(operand.term.shape)
+        return operand.tensor
+    extents = iter(operand.tensor.dims)
     shape = [next(extents) if piece.axis in axes else 1 for piece in frame.pieces]
-    return operand.term.reshape(shape)
+    return operand.tensor.reshape(*shape)
 
 
 @rule(*named(Family.ELEMENTWISE), family="Elementwise", dynamic=True, packed=_ANY_LAYOUT)
@@ -56,37 +57,39 @@ def elementwise(op: Operation) -> Relation | Refusal:
             if op.name in DIVISIONS:
                 # An integer division by a zero lane would trap; a constant is mended for free.
                 divisor = operands[1]
-                if divisor.term.array is not None or "int" in divisor.term.dtype:
+                if divisor.tensor.array is not None or "int" in divisor.tensor.dtype:
                     operands[1] = divisor.padded_with(1)
-            terms = [aligned(x, port.axes, frame) for x, port in zip(operands, ports, strict=False)]
-            if (whole := _before_splitting(op, terms, frame)) is not None:
+            tensors = [
+                aligned(x, port.axes, frame) for x, port in zip(operands, ports, strict=False)
+            ]
+            if (whole := _before_splitting(op, tensors, frame)) is not None:
                 return Emitted(whole)
             lanes = [_lane(x, frame.padded_axes(shape)) for x in operands]
-            return Emitted(op.call([term.expr for term in terms]), _result_lane(op, lanes))
+            return Emitted(op.call([tensor.expr for tensor in tensors]), _result_lane(op, lanes))
 
         return emit
 
     return framed(op, plan, ports)
 
 
-def _before_splitting(op: Operation, terms: list[Term], frame: Layout) -> Term | None:
+def _before_splitting(op: Operation, tensors: list[Tensor], frame: Layout) -> Tensor | None:
     """Run on the tensors that the operands are reshapes of, where a packing has dissolved."""
     physical = frame.physical(op.results[0].shape)
-    shapes = {(term.shape, term.origin.shape) for term in terms if term.shape}
+    shapes = {(tensor.dims, tensor.origin.dims) for tensor in tensors if tensor.dims}
     if frame.is_packed or len(op.results) > 1 or len(shapes) != 1:
         return None
     ((shape, original),) = shapes
     if shape != physical or len(original) >= len(shape):
         return None
-    call = op.call([term.origin.expr if term.shape else term.expr for term in terms])
-    return Term(call, original, op.results[0].dtype).reshape(physical)
+    call = op.call([tensor.origin.expr if tensor.dims else tensor.expr for tensor in tensors])
+    return Tensor(call, original, op.results[0].dtype).reshape(*physical)
 
 
 def _lane(operand: Placed, padded: list[int]) -> Any:
     """The number that an operand feeds to all the result's padding lanes, if there is one."""
     if padded and len(operand.layout.padded_axes(operand.shape)) == len(padded):
         return operand.padding
-    array = operand.term.array
+    array = operand.tensor.array
     return array.flat[0] if padded and array is not None and array.size == 1 else None
 
 

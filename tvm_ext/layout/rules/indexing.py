@@ -8,7 +8,7 @@ from tvm import relay
 from tvm_ext.ir.layouts import Layout
 from tvm_ext.ir.slices import read_slice, read_split
 from tvm_ext.layout.dataflow import Operation
-from tvm_ext.layout.terms import Placed
+from tvm_ext.layout.placed import Placed
 from tvm_ext.layout.variants import (
     AS_WRITTEN,
     UNREAD,
@@ -95,7 +95,7 @@ def strided_slice(op: Operation) -> Relation | Refusal:
         def emit(x: Placed) -> Emitted:
             padding = x.padding if clean else None
             if parts == [range(extent) for extent in physical]:
-                return Emitted(x.term, padding)
+                return Emitted(x.tensor, padding)
             ends = [p.stop if p.stop >= 0 else -n - 1 for p, n in zip(parts, physical, strict=True)]
             begins, steps = [p.start for p in parts], [p.step for p in parts]
             return Emitted(op.spanned(relay.strided_slice(x.expr, begins, ends, steps)), padding)
@@ -140,7 +140,7 @@ def pad(op: Operation) -> Relation | Refusal:
         def emit(x: Placed, *fill: Placed) -> Emitted:
             x = x.padded_with(value) if uncovers else x
             if not np.any(physical):
-                return Emitted(x.term, x.padding)
+                return Emitted(x.tensor, x.padding)
             padding = x.padding
             if fills and (not x.is_padded or padding != value):
                 padding = None if x.is_padded else value

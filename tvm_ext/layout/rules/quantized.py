@@ -10,9 +10,9 @@ from tvm_ext.ir.layouts import Layout
 from tvm_ext.ir.passes import open_functions
 from tvm_ext.ir.quantization import Arithmetic, arithmetic_of
 from tvm_ext.layout.dataflow import Operation, Value
+from tvm_ext.layout.placed import Placed
 from tvm_ext.layout.rules.elementwise import aligned, broadcast_axes
 from tvm_ext.layout.rules.indexing import CUTS_A_BLOCK, cuts_block
-from tvm_ext.layout.terms import Placed
 from tvm_ext.layout.variants import (
     AS_WRITTEN,
     Axes,

@@ -10,7 +10,7 @@ from tvm_ext.ir.graph import constant
 from tvm_ext.ir.layouts import Layout
 from tvm_ext.ir.operators.axes import reduced_axes
 from tvm_ext.layout.dataflow import Operation
-from tvm_ext.layout.terms import Placed
+from tvm_ext.layout.placed import Placed
 from tvm_ext.layout.variants import (
     Axes,
     Emitted,

@@ -2,10 +2,12 @@
 
 import re
 
+from tvm_ext.ir.builder import Tensor
 from tvm_ext.ir.convolutions import read_pool
+from tvm_ext.ir.layouts import Layout, letters_of
+from tvm_ext.ir.operators import Family, named
 from tvm_ext.layout.dataflow import Operation
-from tvm_ext.layout.layouts import Layout, letters_of
-from tvm_ext.layout.terms import Placed, Term
+from tvm_ext.layout.placed import Placed
 from tvm_ext.layout.variants import (
     Emitted,
     Emitter,
@@ -17,20 +19,10 @@ from tvm_ext.layout.variants import (
     rule,
 )
 
-POOLS = (
-    *(
-        f"nn.{a}{kind}_pool{n}d"
-        for a in ("", "adaptive_")
-        for kind in ("max", "avg")
-        for n in "123"
-    ),
-    "nn.global_max_pool2d",
-    "nn.global_avg_pool2d",
-)
 RESIZES = ("image.resize1d", "image.resize2d", "image.resize3d", "nn.upsampling", "nn.upsampling3d")
 
 
-@rule(*POOLS, family="Pools", dynamic=True, packed="takes the layout")
+@rule(*named(Family.POOL), family="Pools", dynamic=True, packed="takes the layout")
 @rule(*RESIZES, family="Resizing", packed="takes the layout")
 @rule("qnn.avg_pool2d", family="Pools", packed="takes the layout")
 def spatial(op: Operation) -> Relation | Refusal:
@@ -58,11 +50,11 @@ def spatial(op: Operation) -> Relation | Refusal:
         changes = {key: text for key in ("layout", "out_layout") if op.attrs.get(key)}
 
         def emit(x: Placed, *parameters: Placed) -> Emitted:
-            data = x.term.reshape(layout.physical(old))
+            data = x.tensor.reshape(*layout.physical(old))
             call = op.call([data.expr, *expressions(parameters)], **changes)
-            result = Term(call, layout.physical(new), op.results[0].dtype)
+            result = Tensor(call, layout.physical(new), op.results[0].dtype)
             padding = 0 if x.padding == 0 and _keeps_zeros(op) else None
-            return Emitted(result.reshape(frame.physical(op.results[0].shape)), padding)
+            return Emitted(result.reshape(*frame.physical(op.results[0].shape)), padding)
 
         return emit
 

@@ -10,7 +10,7 @@ from tvm_ext.ir.layouts import Layout, read_repacking
 from tvm_ext.ir.operators import RESHAPES
 from tvm_ext.ir.operators.numpy_moves import permutation
 from tvm_ext.layout.dataflow import Operation
-from tvm_ext.layout.terms import Placed
+from tvm_ext.layout.placed import Placed
 from tvm_ext.layout.variants import (
     Emitted,
     Expansion,
@@ -37,7 +37,7 @@ def _view(op: Operation, down: _Carry, up: _Carry) -> Relation:
         physical = after.physical(op.results[0].shape)
 
         def emit(data: Placed) -> Emitted:
-            return Emitted(data.term.reshape(physical), data.padding)
+            return Emitted(data.tensor.reshape(*physical), data.padding)
 
         return Variant((before, *unread, after), emit)
 

@@ -9,12 +9,12 @@ from tvm_ext.frontend import arrays, limits
 from tvm_ext.frontend.from_onnx.node import Node, converts, converts_plainly
 from tvm_ext.frontend.from_onnx.storage import dtype_name
 from tvm_ext.ir.builder import (
-    DYNAMIC,
     Tensor,
     elementwise,
     emit,
     where,
 )
+from tvm_ext.ir.graph import DYNAMIC
 from tvm_ext.support.errors import Error, Unsupported
 
 converts_plainly(
