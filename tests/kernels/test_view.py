@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tvm_ext.kernels.emit.view import Broadcasting, Slicing, Transposing, moved
+from tvm_ext.ir.index_map import Broadcasting, Slicing, Transposing, moved
+from tvm_ext.kernels.emit.places import locate
 
 
 @pytest.mark.parametrize("seed", range(200))
@@ -27,4 +28,4 @@ def test_a_view_addresses_what_numpy_moves(seed):
     view, shape = moved(48, moves), array.shape[::-1]
 
     assert moves
-    assert [view.locate(shape, at) for at in np.ndindex(shape)] == array.ravel().tolist()
+    assert [locate(view, shape, at) for at in np.ndindex(shape)] == array.ravel().tolist()

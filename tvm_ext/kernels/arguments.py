@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tvm_ext.kernels.emit import integers
+from tvm_ext.ir.operators.steps import REDUCE
 from tvm_ext.kernels.emit.code import Array, Code
 from tvm_ext.kernels.emit.formula import SIMPLE, TRANSCENDENTAL, Formula
-from tvm_ext.kernels.emit.steps import ANCHOR, LITERAL, LOAD, REDUCE, Step
+from tvm_ext.kernels.emit.places import Place
+from tvm_ext.kernels.emit.steps import ANCHOR, LITERAL, LOAD, Step, analyse
 from tvm_ext.kernels.emit.vectors import Value, convert, literal, splat
-from tvm_ext.kernels.emit.view import Place
 from tvm_ext.kernels.isa.cpu import Cpu
 
 
@@ -37,13 +37,13 @@ class Arguments:
         for number in range(result, -1, -1):
             if uses[number] and steps[number].op != REDUCE:
                 uses.update(steps[number].arguments)
-        _, promoted = integers.analyse(steps)
+        _, promoted = analyse(steps)
         values: dict[int, Value] = {}
         for number, step in enumerate(steps):
             if not uses[number]:
                 continue
             if step.op == LOAD:
-                value = step.detail[1].load(self.operands[step.detail[0]], place)
+                value = place.load(self.operands[step.detail[0]], step.detail[1])
             elif step.op == LITERAL:
                 value = literal(step.number, step.dtype, place.lanes)
             elif step.op == ANCHOR:

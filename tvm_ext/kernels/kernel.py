@@ -58,7 +58,7 @@ class Kernel(abc.ABC):
 
     @abc.abstractmethod
     def emit(self, arguments: Arguments, schedule: Schedule) -> None:
-        """Write the loops."""
+        """Write the loops, inside one over `code.tasks`."""
 
     def schedules(self) -> list[Schedule]:
         """The schedules that fit the registers and the stack, the most promising first."""

@@ -1,18 +1,19 @@
 """The pass that replaces groups of operators by calls of our kernels."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import tvm
 from tvm import relay
 
 from tvm_ext.ir.graph import Graph, Node, TensorType, constant
+from tvm_ext.ir.index_map import View
 from tvm_ext.ir.kernel_call import KernelCall
+from tvm_ext.ir.mutator import Mutator
 from tvm_ext.ir.passes import graph_pass
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.code import Code
-from tvm_ext.kernels.emit.view import View
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.kernel import Kernel, Schedule, schedules_of
 from tvm_ext.kernels.library import MATCHERS
@@ -25,7 +26,11 @@ Chooser = Callable[[Kernel], Schedule | None]  # None leaves the choice to the c
 
 def SelectKernels(cpu: Cpu, choose: Chooser | None = None) -> tvm.transform.Pass:
     """Fuse and schedule what our kernels cover. Sums are reordered, so floats are not bit-exact."""
-    return graph_pass("SelectKernels", lambda graph: _Selection(choose).rewrite(graph, cpu))
+
+    def select(graph: Graph) -> relay.Expr:
+        return _Selection(assign_kernels(graph, cpu, MATCHERS), choose).mutate(graph.result)
+
+    return graph_pass("SelectKernels", select)
 
 
 def lower(
@@ -37,31 +42,31 @@ def lower(
 ) -> tvm.tir.PrimFunc:
     """The kernel as a function of its operands, its packed weights and its result."""
     types = [*operands, *(TensorType(array.shape, str(array.dtype)) for array in packed), result]
-    code, count = Code(types), len(operands)
+    code, count = Code(types, parallel=kernel.is_parallel), len(operands)
     *inputs, output = code.parameters
     kernel.emit(Arguments(kernel.cpu, code, inputs[:count], inputs[count:], output), schedule)
     digest = hashlib.sha256(repr((kernel, schedule, types)).encode()).hexdigest()
     return code.function(f"{kernel.kind}_{digest[:10]}")
 
 
-class _Selection:
-    def __init__(self, choose: Chooser | None) -> None:
-        self.choose = choose
+class _Selection(Mutator[relay.Expr]):
+    def __init__(self, assigned: Mapping[Node, Fused | None], choose: Chooser | None) -> None:
+        super().__init__()
+        self.assigned, self.choose = assigned, choose
         self.functions: dict[tuple, tvm.tir.PrimFunc] = {}
         self.packings: dict[Node, tuple[int, ...]] = {}
 
-    def rewrite(self, graph: Graph, cpu: Cpu) -> relay.Expr:
-        new: dict[Node, relay.Expr] = {}
-        for node, fused in assign_kernels(graph, cpu, MATCHERS).items():
-            if fused is None:
-                new[node] = node.with_inputs([new[source] for source in node.inputs])
-                continue
-            operands = [
-                new[source] if (narrow := stored_value(source)) is None else constant(narrow)
-                for source in fused.operands.nodes
-            ]
-            new[node] = self._call(node, fused, operands)
-        return new[graph.result]
+    def sources(self, node: Node) -> Sequence[Node]:
+        fused = self.assigned[node]
+        return fused.operands.nodes if fused else node.inputs
+
+    def rebuild(self, node: Node, inputs: list[relay.Expr]) -> relay.Expr:
+        fused = self.assigned[node]
+        if fused is None:
+            return node.with_inputs(inputs)
+        pairs = zip(inputs, map(stored_value, fused.operands.nodes), strict=True)
+        operands = [expr if narrow is None else constant(narrow) for expr, narrow in pairs]
+        return self._call(node, fused, operands)
 
     def _schedule(self, fused: Fused) -> Schedule:
         options = schedules_of(fused.kernel)

@@ -48,7 +48,7 @@ class Task:
 
 def tasks_of(mod: tvm.IRModule, cpu: Cpu, threads: int) -> list[Task]:
     """One task for each workload of an optimised module."""
-    graph = Graph(mod["main"].body)
+    graph = Graph.of(mod["main"].body)
     assigned = assign_kernels(graph, cpu, MATCHERS)
     sizes = {node: node.type.size_bytes for node in assigned if isinstance(node.type, TensorType)}
     weights = {node for fused in assigned.values() if fused for node, _ in fused.weights}

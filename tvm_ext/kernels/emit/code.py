@@ -5,8 +5,9 @@ emits, and yields the symbolic index.
 """
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import tvm
@@ -40,17 +41,9 @@ def _pointer(name: str, dtype: str) -> tir.Var:
     return tir.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"))
 
 
-@dataclass
-class _Frame:
-    """The stack of one thread."""
-
-    arrays: list[tuple[Array, str, int]] = field(default_factory=list)
-    pools: dict[str, tuple[Array, int]] = field(default_factory=dict)
-    zero: Array | None = None  # volatile
-
-
 class Code:
-    def __init__(self, parameters: Sequence[TensorType]) -> None:
+    def __init__(self, parameters: Sequence[TensorType], *, parallel: bool = False) -> None:
+        self._parallel = parallel
         self._buffers = [
             tir.decl_buffer(t.shape, t.dtype, f"p{i}", data=_pointer(f"p{i}", t.dtype))
             for i, t in enumerate(parameters)
@@ -59,10 +52,15 @@ class Code:
         self.parameters = [_flat(buffer.data, t.dtype, t.elements) for buffer, t in pairs]
 
         self._block: list[tir.Stmt] = []
-        self._frame = _Frame()
+        # The stack of one thread.
+        self._arrays: list[tuple[Array, str, int]] = []
+        self._pools: dict[str, tuple[Array, int]] = {}
+        self._zero: Array | None = None  # volatile
 
     def function(self, name: str) -> tir.PrimFunc:
-        body = self._close(self._frame, _sequence(self._block))
+        body = self._with_stack(_sequence(self._block))
+        if any(getattr(part, "kind", None) == tir.ForKind.PARALLEL for part in self._block):
+            body = tir.AttrStmt(0, "pragma_parallel_launch_point", 1, body)
         for array in self.parameters:
             body = tir.DeclBuffer(array.buffer, body)
         handles = [tir.Var(f"{buffer.name}_handle", "handle") for buffer in self._buffers]
@@ -88,13 +86,13 @@ class Code:
         # TVM aligns the stack to 16 bytes at most, but LLVM aligns a vector to its size.
         line = vector_type(dtype, LINE_BYTES // np.dtype(dtype).itemsize)
         array = _flat(_pointer("scratch", line), dtype, elements)
-        self._frame.arrays.append((array, line, lines))
+        self._arrays.append((array, line, lines))
         return array
 
     def registers(self, dtype: str, count: int = 1) -> Array:
         """Variables. They stay in registers if every index is constant after unrolling."""
         array = _flat(_pointer("registers", dtype), dtype, count)
-        self._frame.arrays.append((array, dtype, count))
+        self._arrays.append((array, dtype, count))
         return array
 
     def variable(self, initial: Index) -> Array:
@@ -110,16 +108,16 @@ class Code:
         if isinstance(value, int | tir.Var | tir.IntImm):
             return value
         dtype = str(value.dtype)
-        pool, used = self._frame.pools.get(dtype) or (_flat(_pointer("held", dtype), dtype, 1), 0)
-        self._frame.pools[dtype] = pool, used + 1
+        pool, used = self._pools.get(dtype) or (_flat(_pointer("held", dtype), dtype, 1), 0)
+        self._pools[dtype] = pool, used + 1
         self.store(pool, used, value)
         return pool.load(used)
 
     def opaque(self, index: Index) -> Index:
         """The same index, but LLVM cannot tell, so it merges no loads that depend on it."""
-        if self._frame.zero is None:
-            self._frame.zero = _flat(_pointer("zero", INDEX), INDEX, 1)
-        return self.hold(index + self._frame.zero.load(0))
+        if self._zero is None:
+            self._zero = _flat(_pointer("zero", INDEX), INDEX, 1)
+        return self.hold(index + self._zero.load(0))
 
     def loop(self, stop: Index, start: Index = 0, *, unroll: bool = False) -> Iterator[Index]:
         yield from self._for(start, stop, tir.ForKind.UNROLLED if unroll else tir.ForKind.SERIAL)
@@ -157,19 +155,15 @@ class Code:
             self.store(variable, 0, key)
             yield
 
-    @contextlib.contextmanager
-    def threads(self, enabled: bool) -> Iterator["Tasks"]:
-        """Code that every thread runs, on a stack of its own, around one loop over tasks."""
-        if not enabled:
-            yield Tasks(self, tir.ForKind.SERIAL)
-            return
-        outer, frame = self._block, self._frame
-        self._block, self._frame = [], _Frame()
-        yield Tasks(self, tir.ForKind.PARALLEL)
-        forks = any(getattr(s, "kind", None) == tir.ForKind.PARALLEL for s in self._block)
-        body = self._close(self._frame, _sequence(self._block))
-        outer.append(tir.AttrStmt(0, "pragma_parallel_launch_point", 1, body) if forks else body)
-        self._block, self._frame = outer, frame
+    def tasks(self, *extents: int) -> Iterator[list[Index]]:
+        """The coordinates of each task. A thread takes one unbroken run of them, in order.
+
+        There is one such loop, at the top level. Every thread runs the code around it.
+        """
+        kind = tir.ForKind.PARALLEL if self._parallel else tir.ForKind.SERIAL
+        for task in self._for(0, math.prod(extents), kind):
+            digits = zip(digits_of(task, extents), extents, strict=True)
+            yield [0 if extent == 1 else self.hold(digit) for digit, extent in digits]
 
     def _for(self, start: Index, stop: Index, kind: tir.ForKind) -> Iterator[Index]:
         count = stop - start
@@ -182,31 +176,17 @@ class Code:
         outer.append(tir.For(counter, as_expr(0), as_expr(count), kind, _sequence(self._block)))
         self._block = outer
 
-    @staticmethod
-    def _close(frame: _Frame, body: tir.Stmt) -> tir.Stmt:
-        pools = [(pool, pool.dtype, used) for pool, used in frame.pools.values()]
-        if frame.zero:
-            pools.append((frame.zero, INDEX, 1))
-            start = tir.BufferStore(frame.zero.buffer, as_expr(0), [as_expr(0)])
-            body = tir.SeqStmt([start, body])
-            body = tir.AttrStmt(frame.zero.buffer.data, "volatile_scope", 1, body)
-        for array, dtype, count in frame.arrays + pools:
+    def _with_stack(self, body: tir.Stmt) -> tir.Stmt:
+        pools = [(pool, pool.dtype, used) for pool, used in self._pools.values()]
+        if self._zero:
+            pools.append((self._zero, INDEX, 1))
+            body = tir.SeqStmt([tir.BufferStore(self._zero.buffer, as_expr(0), [as_expr(0)]), body])
+            body = tir.AttrStmt(self._zero.buffer.data, "volatile_scope", 1, body)
+        for array, dtype, count in self._arrays + pools:
             body = tir.DeclBuffer(array.buffer, body)
             on_stack = {"disable_lower_builtin": True}
             body = tir.Allocate(array.buffer.data, dtype, [count], tir.const(True), body, on_stack)
         return body
-
-
-@dataclass(frozen=True)
-class Tasks:
-    code: Code
-    kind: tir.ForKind
-
-    def over(self, *extents: int) -> Iterator[list[Index]]:
-        """The coordinates of each task. A thread takes one unbroken run of them, in order."""
-        for task in self.code._for(0, int(np.prod(extents)), self.kind):
-            digits = zip(digits_of(task, extents), extents, strict=True)
-            yield [0 if extent == 1 else self.code.hold(digit) for digit, extent in digits]
 
 
 def _sequence(statements: list[tir.Stmt]) -> tir.Stmt:

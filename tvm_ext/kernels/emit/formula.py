@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from tvm import tir
 
-from tvm_ext.kernels.emit import integers, maths
+from tvm_ext.ir.index_map import View
+from tvm_ext.kernels.emit import maths
 from tvm_ext.kernels.emit.code import Code
-from tvm_ext.kernels.emit.steps import LOAD, Step
+from tvm_ext.kernels.emit.steps import LOAD, Bounds, Step, analyse
 from tvm_ext.kernels.emit.vectors import Value, element_type, lanes_of, literal
-from tvm_ext.kernels.emit.view import View
 
 
 def _zero(x: Value) -> Value:
@@ -84,9 +84,9 @@ class Formula:
         """The operand and its view, if the formula only reads."""
         return self.steps[0].detail if [step.op for step in self.steps] == [LOAD] else None
 
-    def bounds(self) -> integers.Bounds:
+    def bounds(self) -> Bounds:
         """The least and greatest value that an integer formula can have."""
-        return integers.analyse(self.steps)[0][-1]
+        return analyse(self.steps)[0][-1]
 
     @property
     def operators(self) -> list[str]:

@@ -1,6 +1,6 @@
 """AArch64: NEON, with or without the dot-product extension."""
 
-from tvm_ext.kernels.emit.integers import Bounds
+from tvm_ext.kernels.emit.steps import Bounds
 from tvm_ext.kernels.emit.vectors import Value, intrinsic, reinterpret
 from tvm_ext.kernels.isa.cpu import KIB, Cpu
 from tvm_ext.kernels.isa.product import Product, StepCost, fit_bytes

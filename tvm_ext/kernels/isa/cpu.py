@@ -7,8 +7,7 @@ from typing import ClassVar
 
 from tvm.target import Target, codegen
 
-from tvm_ext.kernels.emit.integers import Bounds
-from tvm_ext.kernels.emit.steps import Step
+from tvm_ext.kernels.emit.steps import Bounds, Step
 from tvm_ext.kernels.emit.vectors import Value
 from tvm_ext.kernels.isa.product import Product
 from tvm_ext.support.target import architecture, triple

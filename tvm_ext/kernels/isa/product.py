@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tvm import tir
 
 from tvm_ext.kernels.emit.indices import Index
-from tvm_ext.kernels.emit.integers import Bounds
+from tvm_ext.kernels.emit.steps import Bounds
 from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import (
     Value,

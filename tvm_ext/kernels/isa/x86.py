@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tvm.target import codegen
 
-from tvm_ext.kernels.emit.integers import Bounds
-from tvm_ext.kernels.emit.steps import LITERAL, LOAD, Step
+from tvm_ext.kernels.emit.steps import LITERAL, LOAD, Bounds, Step
 from tvm_ext.kernels.emit.vectors import Value, intrinsic, lanes_of, pick, reinterpret, vector_type
 from tvm_ext.kernels.isa.cpu import KIB, Cpu
 from tvm_ext.kernels.isa.product import Product, StepCost, fit_bytes

@@ -18,17 +18,16 @@ from tvm_ext.kernels.emit import maths
 from tvm_ext.kernels.emit.code import Array
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, ceil_div, least
+from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.steps import LITERAL, LOAD, Step
 from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import literal, splat
-from tvm_ext.kernels.emit.view import Place
 from tvm_ext.kernels.kernel import Kernel, Schedule, result_workload
 from tvm_ext.kernels.loops.tile import tiles
 from tvm_ext.kernels.select.anchors import Contracting, Group
 from tvm_ext.kernels.select.formulas import Declined
+from tvm_ext.kernels.select.fusible import fusible_reduction, is_reshape
 from tvm_ext.kernels.select.matcher import Draft, Fused, Matcher, Proposal
-from tvm_ext.kernels.select.moves import RESHAPES
-from tvm_ext.kernels.select.operators import read_reduction
 
 
 @dataclass(frozen=True)
@@ -70,14 +69,13 @@ class Attention(Kernel):
     def emit(self, arguments: Arguments, schedule: Schedule) -> None:
         code, lanes = arguments.code, self.cpu.lanes
         vectors = ceil_div(self.queries, lanes)
-        with code.threads(self.is_parallel) as tasks:
-            loops = _Loops(self, arguments, schedule)
-            for head, number in tasks.over(self.heads, ceil_div(vectors, schedule.vectors)):
-                for first, count in code.piece(number, vectors, schedule.vectors):
-                    top = code.hold(least(first * lanes, self.queries - count * lanes))
-                    loops.transpose(head, top, count)
-                    loops.exponentiate(loops.score(head, top, count), count)
-                    loops.weigh(head, top, count * lanes)
+        loops = _Loops(self, arguments, schedule)
+        for head, number in code.tasks(self.heads, ceil_div(vectors, schedule.vectors)):
+            for first, count in code.piece(number, vectors, schedule.vectors):
+                top = code.hold(least(first * lanes, self.queries - count * lanes))
+                loops.transpose(head, top, count)
+                loops.exponentiate(loops.score(head, top, count), count)
+                loops.weigh(head, top, count * lanes)
 
 
 class _Loops:
@@ -166,11 +164,12 @@ class AttentionMatcher(Matcher):
         if not weighing or not (second := _batched(weighing)) or second.transposed[0]:
             return
         softmax = _before_reshapes(weighing.node.inputs[0])
-        reduction = read_reduction(softmax) if softmax.op == "nn.softmax" else None
+        reduction = fusible_reduction(softmax) if softmax.op == "nn.softmax" else None
         scoring = reduction and self.groups.by_exit.get(_before_reshapes(softmax.inputs[0]))
         if not reduction or not scoring or not (first := _batched(scoring)):
             return
-        over_keys = reduction.axes == {len(reduction.shape) - 1} and reduction.count == first.units
+        is_last_axis = reduction.axes == (len(reduction.shape) - 1,)
+        over_keys = is_last_axis and reduction.count == first.units
         private = len(softmax.users) == len(scoring.exit.users) == 1
         aligned = scoring.node.tensor.shape == weighing.node.inputs[0].tensor.shape
         in_vectors = first.rows >= self.cpu.lanes and second.units % self.cpu.lanes == 0
@@ -198,7 +197,7 @@ def _batched(group: Group) -> MatrixProduct | None:
 
 
 def _before_reshapes(node: Node) -> Node:
-    while node.op in RESHAPES and len(node.users) == 1:
+    while is_reshape(node) and len(node.users) == 1:
         node = node.inputs[0]
     return node
 

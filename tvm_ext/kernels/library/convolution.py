@@ -8,10 +8,9 @@ import numpy as np
 
 from tvm_ext.ir.graph import Node
 from tvm_ext.kernels.arguments import Arguments
-from tvm_ext.kernels.emit.code import Tasks
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import ceil_div, least
-from tvm_ext.kernels.emit.view import Place
+from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.kernel import Schedule, imbalance
 from tvm_ext.kernels.loops import winograd
 from tvm_ext.kernels.loops.contraction import ContractionKernel
@@ -65,19 +64,15 @@ class Convolution(ContractionKernel):
         return None if schedule.winograd else self.epilogue
 
     def emit(self, arguments: Arguments, schedule: Schedule) -> None:
-        with arguments.code.threads(self.is_parallel) as tasks:
-            if schedule.winograd:
-                winograd.Loops(self, arguments, schedule).emit(tasks)
-            else:
-                self._emit_direct(arguments, schedule, tasks)
-
-    def _emit_direct(self, arguments: Arguments, schedule: Schedule, tasks: Tasks) -> None:
+        if schedule.winograd:
+            winograd.Loops(self, arguments, schedule).emit()
+            return
         code, c, band, packed = arguments.code, self.contraction, schedule.band, arguments.packed
         rows, columns = c.window.rows.outputs, c.window.columns.outputs
         bands, panels = ceil_div(rows, band), ceil_div(c.vectors, schedule.vectors)
         feed = Feed(arguments, c, self.data, band, columns)
         held = code.variable(-1) if feed.is_staged else None
-        for image, number, panel in tasks.over(c.batch, bands, panels):
+        for image, number, panel in code.tasks(c.batch, bands, panels):
             top = number * band
             if held:
                 with code.when_new(held, image * bands + number):

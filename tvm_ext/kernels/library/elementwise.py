@@ -8,18 +8,20 @@ from functools import cached_property, partial
 import numpy as np
 
 from tvm_ext.ir.graph import Node
+from tvm_ext.ir.index_map import Shape, View, moved
+from tvm_ext.ir.operators import data_of, read_moves
+from tvm_ext.ir.operators.steps import REDUCE
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.code import Code
 from tvm_ext.kernels.emit.formula import SIMPLE, Formula
 from tvm_ext.kernels.emit.indices import Index, ceil_div
-from tvm_ext.kernels.emit.steps import REDUCE, Step
+from tvm_ext.kernels.emit.places import Place, common_shape, locate
+from tvm_ext.kernels.emit.steps import Step
 from tvm_ext.kernels.emit.vectors import Value, lanes_of, literal, pick, resized, vector_type
-from tvm_ext.kernels.emit.view import Place, Shape, View, common_shape, moved
 from tvm_ext.kernels.kernel import ENOUGH_TASKS, Kernel, Schedule
 from tvm_ext.kernels.select.formulas import Declined, Operands
+from tvm_ext.kernels.select.fusible import DTYPES, fusible_reduction, is_elementwise
 from tvm_ext.kernels.select.matcher import Fused, Matcher, Proposal
-from tvm_ext.kernels.select.moves import read_moves
-from tvm_ext.kernels.select.operators import DTYPES, is_elementwise, read_reduction
 
 _Position = dict[int, Index]  # by axis
 _CHAINS = 4  # independent partial results, which hide the latency of combining
@@ -65,16 +67,15 @@ class Elementwise(Kernel):
         if vertical and not outer[cut:]:
             span = self.cpu.lanes if self._reduced else _SPAN
         extents = [*(shape[axis] for axis in outer[:cut]), ceil_div(shape[last], span)]
-        with code.threads(self.is_parallel) as tasks:
-            for *task, number in tasks.over(*extents):
-                for rest in _nest(code, [shape[axis] for axis in outer[cut:]]):
-                    at = dict(zip(outer, [*task, *rest], strict=True))
-                    if not vertical:
-                        self._group(arguments, at, 1)
-                        continue
-                    for start, count in code.piece(number, shape[last], span):
-                        for offset, lanes in code.pieces(count, self.cpu.lanes):
-                            self._group(arguments, {**at, last: start + offset}, lanes)
+        for *task, number in code.tasks(*extents):
+            for rest in _nest(code, [shape[axis] for axis in outer[cut:]]):
+                at = dict(zip(outer, [*task, *rest], strict=True))
+                if not vertical:
+                    self._group(arguments, at, 1)
+                    continue
+                for start, count in code.piece(number, shape[last], span):
+                    for offset, lanes in code.pieces(count, self.cpu.lanes):
+                        self._group(arguments, {**at, last: start + offset}, lanes)
 
     def _group(self, arguments: Arguments, at: _Position, lanes: int) -> None:
         """All the elements that share their reductions; `lanes` such groups side by side."""
@@ -86,7 +87,7 @@ class Elementwise(Kernel):
         if self.collapses and self.kept:
             place = Place(self._shape, tuple(at.get(a, 0) for a in range(len(self._shape))), lanes)
             value = arguments.value(formula, place, reduced=reduced)
-            code.store(arguments.result, self.kept.locate(place.shape, place.position), value)
+            code.store(arguments.result, locate(self.kept, place.shape, place.position), value)
             return
         for _, place in self._sweep(code, at, lanes, chains=1):
             value = arguments.value(formula, place, reduced=reduced)
@@ -159,18 +160,18 @@ class ElementwiseMatcher(Matcher):
     def proposals(self, node: Node) -> Iterator[Proposal]:
         if group := self.groups.by_exit.get(node):
             self.groups.dissolve(group)
-        if read_moves(node) or _computes(node):
+        if read_moves(node) is not None or _computes(node):
             yield partial(self._fuse, node)
 
     def _fuse(self, root: Node) -> Fused:
-        if movement := read_moves(root):
-            view = moved(movement[0].tensor.elements, movement[1])
+        if (own := read_moves(root)) is not None:
+            view = moved(data_of(root).tensor.elements, own)
             if view is None or view.is_contiguous:  # the memory stage makes it a view
                 raise Declined
         if root.tensor.dtype not in DTYPES:
             raise Declined
         members, elements = [root, *self.groups.feeders(root, _computes)], root.tensor.elements
-        for reduction in dict.fromkeys(filter(None, map(read_reduction, members))):
+        for reduction in dict.fromkeys(filter(None, map(fusible_reduction, members))):
             whole = math.prod(reduction.shape)
             if elements not in (whole, whole // reduction.count):
                 continue
@@ -189,4 +190,4 @@ class ElementwiseMatcher(Matcher):
 
 
 def _computes(node: Node) -> bool:
-    return is_elementwise(node) or read_reduction(node) is not None
+    return is_elementwise(node) or fusible_reduction(node) is not None

@@ -7,13 +7,14 @@ from functools import partial
 import numpy as np
 
 from tvm_ext.ir.graph import Node
+from tvm_ext.ir.index_map import View
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.code import Array
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, ceil_div, least
+from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import resized
-from tvm_ext.kernels.emit.view import Place, View
 from tvm_ext.kernels.kernel import Schedule, imbalance
 from tvm_ext.kernels.loops.contraction import ContractionKernel
 from tvm_ext.kernels.loops.feed import Feed
@@ -86,36 +87,35 @@ class Matmul(ContractionKernel):
     def emit(self, arguments: Arguments, schedule: Schedule) -> None:
         code, c, band, pixels = arguments.code, self.contraction, schedule.band, schedule.pixels
         bands, panels = ceil_div(self.rows, band), ceil_div(c.vectors, schedule.vectors)
-        with code.threads(self.is_parallel) as tasks:
-            feed = Feed(arguments, c, self.data, 1, band)
-            held = code.variable(-1) if feed.is_staged else None
-            if self.right:
-                weights = code.scratch("float32", c.panel_start(schedule.vectors))
-            else:
-                weights = arguments.packed[0]
-            for image, number, panel in tasks.over(c.batch, bands, panels):
-                # The last band and the last tile step back, so that one size of each serves.
-                top = code.hold(least(number * band, self.rows - band))
-                if held:
-                    with code.when_new(held, image * bands + number):
-                        for chunk in code.loop(c.chunks):
-                            offset = feed.source.locate(0, chunk, 0, 0, 0)
-                            feed.stage_pixels((image, chunk, 0, top), band, offset)
-                for _, units in code.piece(panel, self.columns, schedule.vectors * c.lanes):
-                    first, vectors = panel * schedule.vectors, ceil_div(units, c.lanes)
-                    count, offset, ahead = ceil_div(band, pixels), 0, None
-                    if self.right:
-                        self._pack_right(arguments, weights, (image, first), units)
-                    else:
-                        offset, end = c.panel_start(first), c.panel_start(first + vectors)
-                        if panels > 1:
-                            ahead = c.lookahead(code, weights, end, vectors, count)
-                    for tile in code.loop(count):
-                        row = code.hold(least(tile * pixels, band - pixels))
-                        start = (0, 0, 0, row) if feed.is_staged else (image, 0, 0, top + row)
-                        sums = c.start(code, arguments.packed, first, pixels, vectors)
-                        c.add_channels(sums, feed.source, start, weights, offset, lookahead=ahead)
-                        self._finish(arguments, sums, (image, top + row, first), units)
+        feed = Feed(arguments, c, self.data, 1, band)
+        held = code.variable(-1) if feed.is_staged else None
+        if self.right:
+            weights = code.scratch("float32", c.panel_start(schedule.vectors))
+        else:
+            weights = arguments.packed[0]
+        for image, number, panel in code.tasks(c.batch, bands, panels):
+            # The last band and the last tile step back, so that one size of each serves.
+            top = code.hold(least(number * band, self.rows - band))
+            if held:
+                with code.when_new(held, image * bands + number):
+                    for chunk in code.loop(c.chunks):
+                        offset = feed.source.locate(0, chunk, 0, 0, 0)
+                        feed.stage_pixels((image, chunk, 0, top), band, offset)
+            for _, units in code.piece(panel, self.columns, schedule.vectors * c.lanes):
+                first, vectors = panel * schedule.vectors, ceil_div(units, c.lanes)
+                count, offset, ahead = ceil_div(band, pixels), 0, None
+                if self.right:
+                    self._pack_right(arguments, weights, (image, first), units)
+                else:
+                    offset, end = c.panel_start(first), c.panel_start(first + vectors)
+                    if panels > 1:
+                        ahead = c.lookahead(code, weights, end, vectors, count)
+                for tile in code.loop(count):
+                    row = code.hold(least(tile * pixels, band - pixels))
+                    start = (0, 0, 0, row) if feed.is_staged else (image, 0, 0, top + row)
+                    sums = c.start(code, arguments.packed, first, pixels, vectors)
+                    c.add_channels(sums, feed.source, start, weights, offset, lookahead=ahead)
+                    self._finish(arguments, sums, (image, top + row, first), units)
 
     def _pack_right(
         self, arguments: Arguments, weights: Array, start: tuple[Index, Index], units: int

@@ -8,26 +8,19 @@ from typing import Any
 import numpy as np
 
 from tvm_ext.ir.graph import Kind, Node, TensorType, Type
-from tvm_ext.ir.numpy_ops import evaluate_call
+from tvm_ext.ir.operators import Family, evaluate_call, family_of
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, least
 from tvm_ext.kernels.emit.vectors import Value, literal, pick
 from tvm_ext.kernels.kernel import Kernel, Schedule
 from tvm_ext.kernels.select.formulas import Operands
+from tvm_ext.kernels.select.fusible import DTYPES, is_reshape
 from tvm_ext.kernels.select.groups import Groups
 from tvm_ext.kernels.select.matcher import Fused, Matcher, Proposal
-from tvm_ext.kernels.select.moves import RESHAPES
-from tvm_ext.kernels.select.operators import DTYPES
 
 Origin = tuple[int, int] | None  # (operand, channel), or None for a zero
 _SPAN = 64  # pixels in a task
-_MOVERS = RESHAPES - {"reshape_like"} | {
-    "transpose",
-    "layout_transform",
-    "strided_slice",
-    "split",
-    "concatenate",
-}
+_MOVING = (Family.RESHAPE, Family.TRANSFORM, Family.SLICE)
 _MOST_ELEMENTS = 2**24
 _MOST_CHUNKS = 128  # each has code of its own
 _MOST_MOVERS = 256
@@ -53,14 +46,13 @@ class ChannelShuffle(Kernel):
     def emit(self, arguments: Arguments, schedule: Schedule) -> None:
         code, lanes = arguments.code, self.cpu.lanes
         chunks = len(self.origins) // lanes
-        with code.threads(self.is_parallel) as tasks:
-            for image, span in tasks.over(self.batch, ceil_div(self.pixels, _SPAN)):
-                stop = as_expr(code.hold(least(span * _SPAN + _SPAN, self.pixels)))
-                for chunk in range(chunks):
-                    for pixel in code.loop(stop, span * _SPAN):
-                        index = ((image * chunks + chunk) * self.pixels + pixel) * lanes
-                        value = self._gather(arguments, image, chunk, pixel)
-                        code.store(arguments.result, index, value)
+        for image, span in code.tasks(self.batch, ceil_div(self.pixels, _SPAN)):
+            stop = as_expr(code.hold(least(span * _SPAN + _SPAN, self.pixels)))
+            for chunk in range(chunks):
+                for pixel in code.loop(stop, span * _SPAN):
+                    index = ((image * chunks + chunk) * self.pixels + pixel) * lanes
+                    value = self._gather(arguments, image, chunk, pixel)
+                    code.store(arguments.result, index, value)
 
     def _gather(self, arguments: Arguments, image: Index, chunk: int, pixel: Index) -> Value:
         lanes = self.cpu.lanes
@@ -84,7 +76,7 @@ class ShuffleMatcher(Matcher):
         super().__init__(groups)
         self.found: dict[Node, Fused] = {}
         for node in groups.nodes:
-            moves = node.op != "concatenate" and _moved_inputs(node) is not None
+            moves = family_of(node) is not Family.JOIN and _moved_inputs(node) is not None
             ends = moves and not all(map(_moved_inputs, node.users))
             if ends and _is_packed(node, self.cpu.lanes) and (fused := _shuffle(groups, node)):
                 self.found[node] = fused
@@ -107,9 +99,10 @@ def _moved_inputs(node: Node) -> tuple[Node, ...] | None:
     if node.op in ("nn.pad", "take") and node.inputs[1].kind is Kind.CONSTANT:
         zeros = node.op == "take" or not any(node.inputs[1].value.tobytes())
         return node.inputs[:1] if zeros else None
-    if node.op == "concatenate" and node.inputs[0].kind is not Kind.TUPLE:
-        return None
-    return node.inputs if node.op in _MOVERS else None
+    if family_of(node) is Family.JOIN:
+        return node.inputs if node.inputs[0].kind is Kind.TUPLE else None
+    moves = len(node.inputs) == 1 and (family_of(node) in _MOVING or is_reshape(node))
+    return node.inputs if moves else None
 
 
 def _shuffle(groups: Groups, root: Node) -> Fused | None:

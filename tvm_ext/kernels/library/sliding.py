@@ -14,13 +14,14 @@ import numpy as np
 from tvm import tir
 
 from tvm_ext.ir.graph import Node
+from tvm_ext.ir.index_map import Shape
 from tvm_ext.ir.windows import Axis, Window
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, greatest, least
+from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import Value, convert, literal, splat
-from tvm_ext.kernels.emit.view import Place, Shape
 from tvm_ext.kernels.isa.cpu import KIB
 from tvm_ext.kernels.kernel import Kernel, Schedule, result_workload
 from tvm_ext.kernels.loops import winograd
@@ -122,28 +123,27 @@ class Sliding(Kernel):
         # A slab is the chunks that pass through the stages together.
         slab = self.chunks if self.after else schedule.vectors or 1
         slabs, shape = ceil_div(self.chunks, slab), self._shape(result=True)
-        with code.threads(self.is_parallel) as tasks:
-            ring = self.before and Ring(
-                arguments, schedule, self.before, self.data, reader=self.window.rows, slab=slab
-            )
-            line = self.after.contraction.staging(code, 1, columns.outputs) if self.after else None
-            for image, number, y in tasks.over(self.batch, slabs, self.window.rows.outputs):
-                if ring:
-                    ring.fill(image, number, y)
-                for local in code.loop(least(slab, self.chunks - number * slab)):
-                    chunk = code.hold(number * slab + local)
-                    read: Reader = partial(self._read, arguments, image, chunk)
-                    read = partial(ring.load, local) if ring else read
-                    for x, total in self._row(arguments, read, chunk, y, schedule.width):
-                        place = Place(shape, (image, chunk, y, x, 0), lanes)
-                        if line and self.after:
-                            product, at = self.after.contraction.product, (0, chunk, 0, x, 0)
-                            kept = arguments.value(self.epilogue, place, total, dtype=product.total)
-                            code.store(line.array, line.locate(*at), product.encode(kept))
-                        else:
-                            arguments.finish(self.epilogue, place, total)
-                if line:
-                    self._project(arguments, schedule, line, image, y)
+        ring = self.before and Ring(
+            arguments, schedule, self.before, self.data, reader=self.window.rows, slab=slab
+        )
+        line = self.after.contraction.staging(code, 1, columns.outputs) if self.after else None
+        for image, number, y in code.tasks(self.batch, slabs, self.window.rows.outputs):
+            if ring:
+                ring.fill(image, number, y)
+            for local in code.loop(least(slab, self.chunks - number * slab)):
+                chunk = code.hold(number * slab + local)
+                read: Reader = partial(self._read, arguments, image, chunk)
+                read = partial(ring.load, local) if ring else read
+                for x, total in self._row(arguments, read, chunk, y, schedule.width):
+                    place = Place(shape, (image, chunk, y, x, 0), lanes)
+                    if line and self.after:
+                        product, at = self.after.contraction.product, (0, chunk, 0, x, 0)
+                        kept = arguments.value(self.epilogue, place, total, dtype=product.total)
+                        code.store(line.array, line.locate(*at), product.encode(kept))
+                    else:
+                        arguments.finish(self.epilogue, place, total)
+            if line:
+                self._project(arguments, schedule, line, image, y)
 
     def _read(self, arguments: Arguments, image: Index, chunk: Index, y: Index, x: Index) -> Value:
         place = Place(self._shape(result=False), (image, chunk, y, x, 0), self.cpu.lanes)

@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from tvm_ext.ir.index_map import Shape, View
 from tvm_ext.ir.windows import Window
 from tvm_ext.kernels.emit.code import LINE_BYTES, Array, Code
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, ceil_div, quotient
+from tvm_ext.kernels.emit.places import locate
 from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import Value
-from tvm_ext.kernels.emit.view import Shape, View
 from tvm_ext.kernels.isa.product import Product
 from tvm_ext.kernels.kernel import Kernel, result_workload
 from tvm_ext.kernels.loops.window import live_taps, row_tiles, window_workload
@@ -39,7 +40,7 @@ class Source:
         return Source(code.scratch(dtype, math.prod(shape)), View.whole(math.prod(shape)), shape)
 
     def locate(self, *position: Index) -> Index:
-        return self.view.locate(self.shape, position)
+        return locate(self.view, self.shape, position)
 
     def stride(self, axis: int) -> int:
         return self.view.stride(self.shape, axis) or 0

@@ -8,8 +8,8 @@ from tvm_ext.ir.windows import Window
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div
+from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.vectors import literal, resized
-from tvm_ext.kernels.emit.view import Place
 from tvm_ext.kernels.loops.contraction import Contraction, Source
 
 

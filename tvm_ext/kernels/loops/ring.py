@@ -11,8 +11,8 @@ from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.code import LINE_BYTES
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, greatest, least
+from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.vectors import Value
-from tvm_ext.kernels.emit.view import Place
 from tvm_ext.kernels.kernel import Schedule
 from tvm_ext.kernels.loops.contraction import Contraction, Source
 from tvm_ext.kernels.loops.feed import Feed

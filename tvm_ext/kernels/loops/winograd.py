@@ -11,13 +11,14 @@ from dataclasses import replace
 import numpy as np
 from tvm import tir
 
+from tvm_ext.ir.index_map import View
 from tvm_ext.ir.windows import Axis, Window
 from tvm_ext.kernels.arguments import Arguments
-from tvm_ext.kernels.emit.code import LINE_BYTES, Code, Tasks
+from tvm_ext.kernels.emit.code import LINE_BYTES, Code
 from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, digits_of, greatest, least
+from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.sums import UNROLLED_EPILOGUE_COST
 from tvm_ext.kernels.emit.vectors import Value, literal, vector_type
-from tvm_ext.kernels.emit.view import Place, View
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.kernel import Schedule, imbalance
 from tvm_ext.kernels.loops.contraction import Contraction, ContractionKernel, Source
@@ -95,11 +96,11 @@ class Loops:
         self.inputs = _Planes(self.code, points, self.chunks * self.band * c.lanes)
         self.sums = _Planes(self.code, points, schedule.vectors * self.band * c.lanes)
 
-    def emit(self, tasks: Tasks) -> None:
+    def emit(self) -> None:
         code, c, band, width = self.code, self.contraction, self.band, self.schedule.vectors
         count = math.prod(_grid(c, self.m))
         bands, held = ceil_div(count, band), code.variable(-1)
-        for image, number, panel in tasks.over(c.batch, bands, ceil_div(c.vectors, width)):
+        for image, number, panel in code.tasks(c.batch, bands, ceil_div(c.vectors, width)):
             top = code.hold(least(number * band, count - band))
             with code.when_new(held, image * bands + number):
                 for chunk, corner, offset in self._tiles(self.chunks, top):

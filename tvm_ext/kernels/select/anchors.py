@@ -14,15 +14,16 @@ from tvm_ext.ir.convolutions import (
     read_pool,
 )
 from tvm_ext.ir.graph import Kind, Node
+from tvm_ext.ir.index_map import Broadcasting, Moves, Slicing, Transposing
+from tvm_ext.ir.layouts import Layout, Piece
 from tvm_ext.ir.windows import Window
 from tvm_ext.kernels.emit.indices import ceil_div
-from tvm_ext.kernels.emit.view import Broadcasting, Slicing, Transposing
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.loops.contraction import Contraction
 from tvm_ext.kernels.loops.window import unit_window
-from tvm_ext.kernels.select.moves import Moves, relayout
-from tvm_ext.kernels.select.operators import DTYPES, read_reduction
+from tvm_ext.kernels.select.fusible import DTYPES, fusible_reduction
 
+_PACKED = Layout((*map(Piece, range(4)), Piece(1, block=1)))  # NCHWc, for any block
 Weights = Callable[[], np.ndarray]  # late, so that one layer's copy is alive at a time
 
 
@@ -65,7 +66,7 @@ class Windowed(Group):
 def read_anchor(node: Node, cpu: Cpu) -> Group | None:
     if convolution := read_convolution(node):
         return _convolution(node, convolution, cpu) if _has_our_types(node) else None
-    if (pool := read_pool(node)) and not read_reduction(node):
+    if (pool := read_pool(node)) and not fusible_reduction(node):
         return _pool(node, pool, cpu.lanes) if _has_our_types(node) else None
     if matrices := read_matrix_product(node):
         return _matmul(node, matrices, cpu) if _has_our_types(node) else None
@@ -105,7 +106,7 @@ def _convolution(node: Node, convolution: Convolution, cpu: Cpu) -> Group | None
     inner = lanes if channels % lanes == 0 else channels if block == 1 and groups == 1 else block
     chunks = chunks * block // inner
     regrouped = (batch, chunks, rows, columns, inner)
-    moves = (relayout(shape, "NCHWc", regrouped, "NCHWc") or ()) if inner != block else ()
+    moves = _PACKED.moves_to(_PACKED, shape, regrouped) if inner != block else ()
     # Channels that only pad the last block have zero weights, and are skipped.
     used = np.flatnonzero(packed[:, -1].any(axis=(0, 1, 2, 4)))
     channels -= packed.shape[4] - 1 - int(used[-1]) if used.size else 0

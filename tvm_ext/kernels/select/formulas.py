@@ -1,17 +1,19 @@
 """Turning a group of elementwise operators, moves and reductions into one formula."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from tvm_ext.ir.graph import Kind, Node
+from tvm_ext.ir.index_map import Broadcasting, Moves, Shape, View, moved
+from tvm_ext.ir.operators import TABLE, Family, data_of, family_of, input_shape, read_moves
+from tvm_ext.ir.operators.axes import Reduction
+from tvm_ext.ir.operators.table import COMPARISONS
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.steps import ANCHOR, LITERAL, LOAD, Step
-from tvm_ext.kernels.emit.view import Broadcasting, View, moved
-from tvm_ext.kernels.select import operators
-from tvm_ext.kernels.select.moves import Moves, read_moves
-from tvm_ext.kernels.select.operators import Reduction
+from tvm_ext.kernels.select.fusible import DTYPES, fusible_reduction
 
 MOST_MEMBERS = 64  # of one formula; also bounds the recursion below
 
@@ -105,7 +107,7 @@ class _Writer:
 
     def _load(self, node: Node, view: View) -> int:
         dtype, narrowed = node.tensor.dtype, stored_value(node) is not None
-        if not (dtype in operators.DTYPES or narrowed) or node is self.anchor:
+        if not (dtype in DTYPES or narrowed) or node is self.anchor:
             raise Declined
         if node.kind is Kind.CONSTANT and node.tensor.elements == 1 and dtype != "bool":
             return self(LITERAL, dtype=dtype, detail=node.value.tobytes())
@@ -123,42 +125,31 @@ class _Writer:
             return self(ANCHOR, dtype=node.tensor.dtype) if whole else None
         if node in self.operands.stored:
             return None
-        if movement := read_moves(node):
-            source, own = movement
-            possible = moved(source.tensor.elements, own + moves) is not None
+        if (own := read_moves(node)) is not None:
+            possible = moved(data_of(node).tensor.elements, own + moves) is not None
             wanted = self.through_moves or not own or node in self.members
-            return self.term(source, own + moves, depth) if possible and wanted else None
-        if node not in self.members and node.op not in operators.COMPARISONS:
+            return self.term(data_of(node), own + moves, depth) if possible and wanted else None
+        if node not in self.members and node.op not in COMPARISONS:
             return None
-        kept = self.reduction and moved(self._kept_elements, [self.reduction.spreading])
-        if reduction := operators.read_reduction(node):
-            fits = whole if node.op in operators.NORMALIZATIONS else view == kept
+        spreading = self.reduction and self.reduction.spreading
+        kept = spreading and moved(math.prod(spreading.shape), [spreading])
+        if reduction := fusible_reduction(node):
+            fits = whole if family_of(node) is Family.NORMALIZATION else view == kept
             if reduction != self.reduction or not fits:
                 return None
-            inputs = self._inputs(node, reduction.shape, (), depth)
-            return (
-                None
-                if inputs is None
-                else operators.spell_reduction(self, node, reduction.count, inputs)
-            )
+            return self._spell(node, reduction.shape, (), depth, reduction.count)
         repeated = any(stride == 0 for _, stride in view.digits) and view != kept
         if repeated and node.tensor.dtype != "bool":
             return None
-        inputs = self._inputs(node, node.tensor.shape, moves, depth)
-        return None if inputs is None else operators.spell(self, node, inputs)
+        return self._spell(node, node.tensor.shape, moves, depth)
 
-    @property
-    def _kept_elements(self) -> int:
-        assert self.reduction
-        return int(np.prod(self.reduction.spreading.shape))
-
-    def _inputs(
-        self, node: Node, shape: tuple[int, ...], moves: Moves, depth: int
-    ) -> list[int] | None:
+    def _spell(self, node: Node, shape: Shape, moves: Moves, depth: int, *count: int) -> int | None:
+        """The node's steps, on its inputs broadcast to `shape`. A reduction gives its `count`."""
         paths = [
-            (source, (Broadcasting(operators.input_shape(node, position), shape), *moves))
+            (source, (Broadcasting(input_shape(node, position), shape), *moves))
             for position, source in enumerate(node.inputs)
         ]
-        if any(moved(source.tensor.elements, path) is None for source, path in paths):
+        spelling = TABLE[str(node.op)].steps
+        if not spelling or any(moved(n.tensor.elements, path) is None for n, path in paths):
             return None
-        return [self.term(source, path, depth) for source, path in paths]
+        return spelling(self, node, *count, *(self.term(n, path, depth) for n, path in paths))

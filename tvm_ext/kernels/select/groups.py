@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tvm_ext.ir.graph import Graph, Kind, Node
+from tvm_ext.ir.operators import read_moves
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.select.anchors import Group, read_anchor
 from tvm_ext.kernels.select.formulas import MOST_MEMBERS
-from tvm_ext.kernels.select.moves import RESHAPES, read_moves
-from tvm_ext.kernels.select.operators import is_elementwise
+from tvm_ext.kernels.select.fusible import is_elementwise, is_reshape
 
 
 class Groups:
@@ -42,14 +42,14 @@ class Groups:
             node = self.nodes[heapq.heappop(waiting)]
             if node in seen:
                 continue
-            joins = is_elementwise(node) or (node.op in RESHAPES and node.inputs[0] in seen)
+            joins = is_elementwise(node) or (is_reshape(node) and node.inputs[0] in seen)
             if not joins or node in self.claimed or node.tensor.elements != anchor.tensor.elements:
                 break
             seen.add(node)
             members.append(node)
             open_uses -= sum(source in seen for source in node.inputs)
             # Readers look through a reshape, so the tensor that is stored must come before it.
-            if open_uses == 0 and node.tensor.dtype != "bool" and node.op not in RESHAPES:
+            if open_uses == 0 and node.tensor.dtype != "bool" and not is_reshape(node):
                 best = len(members)
             open_uses += len(node.users)
             for user in node.users:
@@ -65,7 +65,7 @@ class Groups:
             node = self.nodes[-heapq.heappop(waiting)]
             if node in inside or node in self.claimed or not inside.issuperset(node.users):
                 continue
-            if joins(node) or read_moves(node):
+            if joins(node) or read_moves(node) is not None:
                 inside.add(node)
                 members.append(node)
                 for source in node.inputs:
