@@ -9,7 +9,7 @@ from tvm import relay
 
 from tvm_ext.ir.graph import Graph, Node, TensorType, constant
 from tvm_ext.ir.index_map import View
-from tvm_ext.ir.kernel_call import KernelCall
+from tvm_ext.ir.kernel_call import OP, KernelCall, left_to_tvm
 from tvm_ext.ir.mutator import Mutator
 from tvm_ext.ir.passes import graph_pass
 from tvm_ext.kernels.arguments import Arguments
@@ -50,7 +50,7 @@ def lower(
 
 
 class _Selection(Mutator[relay.Expr]):
-    def __init__(self, assigned: Mapping[Node, Fused | None], choose: Chooser | None) -> None:
+    def __init__(self, assigned: Mapping[Node, Fused | str], choose: Chooser | None) -> None:
         super().__init__()
         self.assigned, self.choose = assigned, choose
         self.functions: dict[tuple, tvm.tir.PrimFunc] = {}
@@ -58,12 +58,15 @@ class _Selection(Mutator[relay.Expr]):
 
     def sources(self, node: Node) -> Sequence[Node]:
         fused = self.assigned[node]
-        return fused.operands.nodes if fused else node.inputs
+        return fused.operands.nodes if isinstance(fused, Fused) else node.inputs
 
     def rebuild(self, node: Node, inputs: list[relay.Expr]) -> relay.Expr:
         fused = self.assigned[node]
-        if fused is None:
-            return node.with_inputs(inputs)
+        if isinstance(fused, str):
+            kept = node.with_inputs(inputs)
+            if node.op is None or node.op == OP:
+                return kept
+            return left_to_tvm(kept, fused if fused.startswith(node.op) else f"{node.op}: {fused}")
         pairs = zip(inputs, map(stored_value, fused.operands.nodes), strict=True)
         operands = [expr if narrow is None else constant(narrow) for expr, narrow in pairs]
         return self._call(node, fused, operands)

@@ -51,12 +51,13 @@ def tasks_of(mod: tvm.IRModule, cpu: Cpu, threads: int) -> list[Task]:
     graph = Graph.of(mod["main"].body)
     assigned = assign_kernels(graph, cpu, MATCHERS)
     sizes = {node: node.type.size_bytes for node in assigned if isinstance(node.type, TensorType)}
-    weights = {node for fused in assigned.values() if fused for node, _ in fused.weights}
+    kernels = {node: fused for node, fused in assigned.items() if isinstance(fused, Fused)}
+    weights = {node for fused in kernels.values() for node, _ in fused.weights}
     footprint = sum(node.tensor.size_bytes for node in weights) + 2 * max(sizes.values(), default=0)
     others_bytes = min(footprint, _EVICTION_FACTOR * cpu.l2_bytes * threads)
     tasks: dict[str, Task] = {}
-    for node, fused in assigned.items():
-        if fused and len(schedules_of(fused.kernel)) > 1:
+    for node, fused in kernels.items():
+        if len(schedules_of(fused.kernel)) > 1:
             workload = describe(fused.kernel)
             name = digest(workload)
             if name not in tasks:

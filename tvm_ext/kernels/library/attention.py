@@ -187,7 +187,7 @@ class AttentionMatcher(Matcher):
         # Keys and values are read in the innermost loops, where nothing else has room.
         unit_stride = value.plain_load and value.plain_load[1].stride((heads, keys, units), 2)
         if not key.plain_load or unit_stride != 1:
-            raise Declined
+            raise Declined("its keys or values are computed, or its values are strided")
         formulas = (query, key, draft.epilogue(scoring), value, draft.epilogue(weighing))
         return draft.finish(Attention(self.cpu, heads, queries, keys, depth, units, *formulas))
 

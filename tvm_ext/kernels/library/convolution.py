@@ -100,6 +100,6 @@ class ConvolutionMatcher(Matcher):
         draft = Draft(self.groups)
         data, epilogue = draft.input(group, plain=plain), draft.epilogue(group)
         if data.cost > CHEAP_STEPS:
-            raise Declined
+            raise Declined("its input takes too long to compute for each tap")
         kernel = Convolution(self.cpu, draft.contraction(group, data), data, epilogue)
         return draft.finish(kernel, group)

@@ -20,10 +20,11 @@ from tvm_ext.kernels.emit.steps import Step
 from tvm_ext.kernels.emit.vectors import Value, lanes_of, literal, pick, resized, vector_type
 from tvm_ext.kernels.kernel import ENOUGH_TASKS, Kernel, Schedule
 from tvm_ext.kernels.select.formulas import Declined, Operands
-from tvm_ext.kernels.select.fusible import DTYPES, fusible_reduction, is_elementwise
+from tvm_ext.kernels.select.fusible import DTYPES, NO_STRIDES, fusible_reduction, is_elementwise
 from tvm_ext.kernels.select.matcher import Fused, Matcher, Proposal
 
 _Position = dict[int, Index]  # by axis
+_ONLY_COPIES = "it leaves its elements in order"  # so the memory stage can make it a view
 _CHAINS = 4  # independent partial results, which hide the latency of combining
 _SPAN = 1024  # elements of a long innermost axis in one task
 
@@ -166,10 +167,12 @@ class ElementwiseMatcher(Matcher):
     def _fuse(self, root: Node) -> Fused:
         if (own := read_moves(root)) is not None:
             view = moved(data_of(root).tensor.elements, own)
-            if view is None or view.is_contiguous:  # the memory stage makes it a view
-                raise Declined
+            if view is None:
+                raise Declined(NO_STRIDES)
+            if view.is_contiguous:
+                raise Declined(_ONLY_COPIES)
         if root.tensor.dtype not in DTYPES:
-            raise Declined
+            raise Declined(f"{root.tensor.dtype} has no kernel of ours")
         members, elements = [root, *self.groups.feeders(root, _computes)], root.tensor.elements
         for reduction in dict.fromkeys(filter(None, map(fusible_reduction, members))):
             whole = math.prod(reduction.shape)
@@ -184,8 +187,10 @@ class ElementwiseMatcher(Matcher):
         operands = Operands(self.groups.stored)
         formula = operands.formula(root, members)
         view = formula.plain_load[1] if formula.plain_load else None
-        if root in operands.nodes or (view and view.is_contiguous and len(members) == 1):
-            raise Declined
+        if root in operands.nodes:
+            raise Declined(NO_STRIDES)
+        if view and view.is_contiguous and len(members) == 1:
+            raise Declined(_ONLY_COPIES)
         return Fused(Elementwise(self.cpu, elements, formula), operands)
 
 

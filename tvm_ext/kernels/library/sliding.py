@@ -252,18 +252,18 @@ class SlidingMatcher(Matcher):
     ) -> Fused:  # fmt: skip
         for earlier, later in ((before, group), (group, after)):
             if earlier and later and earlier.node.tensor.shape != later.node.inputs[0].tensor.shape:
-                raise Declined
+                raise Declined("the tensor between its layers is reshaped")
         draft, first, last = Draft(self.groups), None, None
         source = data = draft.input(before or group, plain=plain)
         if source.cost > CHEAP_STEPS:
-            raise Declined
+            raise Declined("its input takes too long to compute for each tap")
         if before:
             first = Neighbour(_by_rows(draft.contraction(before, source), before), source)
             data = draft.between(before, group)
         if data.dtype != "float32":
             weights = np.abs(group.node.inputs[1].value.astype("int64"))
             if max(map(abs, data.bounds())) * int(weights.sum(axis=(2, 3)).max()) >= _EXACT_FLOAT:
-                raise Declined
+                raise Declined("its integer sums may reach 2^24, beyond which float32 rounds")
         epilogue = draft.between(group, after) if after else draft.epilogue(group)
         if after:
             c = _by_rows(draft.contraction(after, epilogue), after)

@@ -21,6 +21,7 @@ from tvm_ext.kernels.emit.indices import ceil_div
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.loops.contraction import Contraction
 from tvm_ext.kernels.loops.window import unit_window
+from tvm_ext.kernels.select.formulas import Declined
 from tvm_ext.kernels.select.fusible import DTYPES, fusible_reduction
 
 _PACKED = Layout((*map(Piece, range(4)), Piece(1, block=1)))  # NCHWc, for any block
@@ -64,45 +65,55 @@ class Windowed(Group):
 
 
 def read_anchor(node: Node, cpu: Cpu) -> Group | None:
+    """None for another kind of operator. Raises `Declined` for one that no kernel takes."""
     if convolution := read_convolution(node):
-        return _convolution(node, convolution, cpu) if _has_our_types(node) else None
+        return _convolution(node, convolution, cpu)
     if (pool := read_pool(node)) and not fusible_reduction(node):
-        return _pool(node, pool, cpu.lanes) if _has_our_types(node) else None
+        return _pool(node, pool, cpu.lanes)
     if matrices := read_matrix_product(node):
-        return _matmul(node, matrices, cpu) if _has_our_types(node) else None
+        return _matmul(node, matrices, cpu)
     return None
 
 
-def _has_our_types(node: Node) -> bool:
+def _require_our_types(node: Node) -> None:
     """All float32, or integers that are summed into int32 with constant weights."""
-    tensors = [part.tensor for part in (node, *node.inputs)]
-    if not all(tensor.elements and tensor.dtype in DTYPES for tensor in tensors):
-        return False
+    tensors = [part.tensor for part in (*node.inputs, node)]
+    if not all(tensor.elements for tensor in tensors):
+        raise Declined("it has an empty tensor")
+    if foreign := [tensor.dtype for tensor in tensors if tensor.dtype not in DTYPES]:
+        raise Declined(f"{foreign[0]} has no kernel of ours")
     floats = {tensor.dtype == "float32" for tensor in tensors}
-    sums_integers = node.tensor.dtype == "int32" and _has_weights(node)
-    return floats == {True} or (floats == {False} and sums_integers)
+    if len(floats) > 1:
+        raise Declined("it mixes floats and integers")
+    if floats == {False} and (node.tensor.dtype != "int32" or len(node.inputs) != 2):
+        raise Declined(f"{node.op} into {node.tensor.dtype} has no kernel of ours")
+    if floats == {False} and not _has_weights(node):
+        raise Declined("its integer weights are computed")
 
 
 def _has_weights(node: Node) -> bool:
     return len(node.inputs) == 2 and node.inputs[1].kind is Kind.CONSTANT
 
 
-def _convolution(node: Node, convolution: Convolution, cpu: Cpu) -> Group | None:
+def _convolution(node: Node, convolution: Convolution, cpu: Cpu) -> Group:
     lanes, groups, window = cpu.lanes, convolution.groups, convolution.window
-    if convolution.is_transposed or not _has_weights(node):
-        return None
+    _require_our_types(node)
+    if convolution.is_transposed or len(window) != 2:
+        raise Declined(f"{node.op} has no kernel of ours")
+    if not _has_weights(node):
+        raise Declined("its weights are computed")
     shape, packed = node.inputs[0].tensor.shape, node.inputs[1].value
     wanted = f"NCHW{shape[-1]}c", f"OIHW{packed.shape[-2]}i{lanes}o", f"NCHW{lanes}c"
     if (convolution.data.layout, convolution.weight.layout, convolution.result.layout) != wanted:
-        return None
+        raise Declined(f"its channels are not packed in blocks of {lanes}")
     batch, chunks, rows, columns, block = shape
     vectors, channels = node.tensor.shape[1], convolution.weight.channels
     if node.op == "nn.contrib_depthwise_conv2d_NCHWc":
         if (block, chunks, len(packed), channels) != (lanes, vectors, vectors, 1):
-            return None
+            raise Declined("it is depthwise, and its input and result have different blocks")
         return Windowed(node, lambda: packed, "depthwise", window)
     if not convolution.is_regular or vectors % groups or chunks % groups:
-        return None
+        raise Declined("its groups are not whole blocks of channels")
     inner = lanes if channels % lanes == 0 else channels if block == 1 and groups == 1 else block
     chunks = chunks * block // inner
     regrouped = (batch, chunks, rows, columns, inner)
@@ -126,13 +137,16 @@ def _convolution(node: Node, convolution: Convolution, cpu: Cpu) -> Group | None
     )
 
 
-def _pool(node: Node, pool: Pool, lanes: int) -> Group | None:
+def _pool(node: Node, pool: Pool, lanes: int) -> Group:
+    _require_our_types(node)
+    if len(pool.window) != 2:
+        raise Declined(f"{node.op} has no kernel of ours")
     if {pool.data.layout, pool.result.layout} != {f"NCHW{lanes}c"}:
-        return None
+        raise Declined(f"its channels are not packed in blocks of {lanes}")
     if not pool.is_average:
         return Windowed(node, None, "max_pool", pool.window)
     if any(axis.dilation != 1 for axis in pool.window):
-        return None
+        raise Declined("it averages a dilated window")
     rows, columns = (
         range(-axis.before, axis.size + axis.after) if pool.counts_padding else range(axis.size)
         for axis in pool.window
@@ -152,12 +166,13 @@ def factor_moves(node: Node, matrices: MatrixProduct, position: int, *, depth_la
     return (spread,) if has_depth_last == depth_last else (spread, Transposing(stacked, (0, 2, 1)))
 
 
-def _matmul(node: Node, matrices: MatrixProduct, cpu: Cpu) -> Group | None:
+def _matmul(node: Node, matrices: MatrixProduct, cpu: Cpu) -> Group:
+    _require_our_types(node)
     lanes, depth, units = cpu.lanes, matrices.depth, matrices.units
     left, right = (source.tensor for source in node.inputs)
     is_stacked = len(right.shape) != 2 or (matrices.transposed[0] and len(left.shape) != 2)
     if is_stacked and node.op != "nn.batch_matmul":
-        return None
+        raise Declined(f"{node.op} on stacks of matrices has no kernel of ours")
     inner = lanes if depth % lanes == 0 else depth
     by_chunk = Transposing((matrices.batch, matrices.rows, depth // inner, inner), (0, 2, 1, 3))
     moves = (*factor_moves(node, matrices, 0, depth_last=True), by_chunk)
@@ -170,4 +185,6 @@ def _matmul(node: Node, matrices: MatrixProduct, cpu: Cpu) -> Group | None:
 
     if _has_weights(node) and right.elements == depth * units:
         return Contracting(node, weights, c, moves, matrices)
-    return Contracting(node, None, c, moves, matrices) if node.tensor.dtype == "float32" else None
+    if node.tensor.dtype != "float32":
+        raise Declined("its integer weights differ across the batch")
+    return Contracting(node, None, c, moves, matrices)

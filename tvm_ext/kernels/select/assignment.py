@@ -1,35 +1,44 @@
 """Assigning kernels to a graph's nodes, from its result back to its inputs."""
 
-import contextlib
 from collections.abc import Sequence
 
 from tvm_ext.ir.graph import Graph, Node
-from tvm_ext.kernels.isa.cpu import Cpu
+from tvm_ext.kernels.isa.cpu import KIB, Cpu
 from tvm_ext.kernels.kernel import schedules_of
 from tvm_ext.kernels.select.formulas import Declined
+from tvm_ext.kernels.select.fusible import why_unmatched
 from tvm_ext.kernels.select.groups import Groups
 from tvm_ext.kernels.select.matcher import Fused, Matcher
 
 
 def assign_kernels(
     graph: Graph, cpu: Cpu, library: Sequence[type[Matcher]]
-) -> dict[Node, Fused | None]:
-    """Each node whose value has to exist, inputs first, with its kernel. None stays as it is."""
+) -> dict[Node, Fused | str]:
+    """Each node whose value has to exist, inputs first, with its kernel or why it has none."""
     groups = Groups(graph, cpu)
     matchers = [kind(groups) for kind in library]
     needed, assigned = {graph.result}, {}
     for node in reversed(graph.nodes):
         if node in needed:
-            fused = assigned[node] = _first_that_fits(matchers, node) if node.inputs else None
-            needed.update(fused.operands.nodes if fused else node.inputs)
+            found = _first_that_fits(matchers, node) if node.inputs else ""
+            assigned[node] = found = found or groups.declined.get(node) or why_unmatched(node)
+            needed.update(found.operands.nodes if isinstance(found, Fused) else node.inputs)
+            if node.op is None and isinstance(found, str) and found:  # a part speaks for its split
+                groups.declined.setdefault(node.inputs[0], found)
     return dict(reversed(assigned.items()))
 
 
-def _first_that_fits(matchers: Sequence[Matcher], node: Node) -> Fused | None:
+def _first_that_fits(matchers: Sequence[Matcher], node: Node) -> Fused | str:
+    """Failing that, why the last and plainest proposal did not; empty if there was none."""
+    reason = ""
     for matcher in matchers:
         for proposal in matcher.proposals(node):
-            with contextlib.suppress(Declined):
+            try:
                 fused = proposal()
-                if schedules_of(fused.kernel):
-                    return fused
-    return None
+            except Declined as declined:
+                reason = str(declined)
+                continue
+            if schedules_of(fused.kernel):
+                return fused
+            reason = f"its scratch does not fit {matcher.cpu.stack_bytes // KIB} KiB of stack"
+    return reason

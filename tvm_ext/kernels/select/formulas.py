@@ -13,13 +13,13 @@ from tvm_ext.ir.operators.axes import Reduction
 from tvm_ext.ir.operators.table import COMPARISONS
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.steps import ANCHOR, LITERAL, LOAD, Step
-from tvm_ext.kernels.select.fusible import DTYPES, fusible_reduction
+from tvm_ext.kernels.select.fusible import DTYPES, NO_STRIDES, fusible_reduction
 
 MOST_MEMBERS = 64  # of one formula; also bounds the recursion below
 
 
 class Declined(Exception):
-    """The group cannot be one kernel as proposed."""
+    """The operators cannot be one kernel as proposed. The message says why, for the report."""
 
 
 @dataclass
@@ -97,7 +97,7 @@ class _Writer:
     def term(self, node: Node, moves: Moves, depth: int) -> int:
         view = moved(node.tensor.elements, moves)
         if view is None:
-            raise Declined
+            raise Declined(NO_STRIDES)
         if (node, view) not in self.terms:
             term = self._compute(node, moves, view, depth + 1) if depth < 2 * MOST_MEMBERS else None
             if term is not None:
@@ -107,8 +107,10 @@ class _Writer:
 
     def _load(self, node: Node, view: View) -> int:
         dtype, narrowed = node.tensor.dtype, stored_value(node) is not None
-        if not (dtype in DTYPES or narrowed) or node is self.anchor:
-            raise Declined
+        if not (dtype in DTYPES or narrowed):
+            raise Declined(f"it reads {dtype}, which has no kernel of ours")
+        if node is self.anchor:
+            raise Declined("it reads the sums before it in another order than they are made")
         if node.kind is Kind.CONSTANT and node.tensor.elements == 1 and dtype != "bool":
             return self(LITERAL, dtype=dtype, detail=node.value.tobytes())
         if node not in self.operands.nodes:

@@ -8,7 +8,7 @@ from tvm_ext.ir.graph import Graph, Kind, Node
 from tvm_ext.ir.operators import read_moves
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.select.anchors import Group, read_anchor
-from tvm_ext.kernels.select.formulas import MOST_MEMBERS
+from tvm_ext.kernels.select.formulas import MOST_MEMBERS, Declined
 from tvm_ext.kernels.select.fusible import is_elementwise, is_reshape
 
 
@@ -16,7 +16,13 @@ class Groups:
     def __init__(self, graph: Graph, cpu: Cpu) -> None:
         self.nodes, self.cpu = graph.nodes, cpu
         self.order = {node: number for number, node in enumerate(graph.nodes)}
-        anchors = [anchor for node in graph.calls() if (anchor := read_anchor(node, cpu))]
+        self.declined: dict[Node, str] = {}  # the operators that could not be anchors, and why
+        anchors: list[Group] = []
+        for node in graph.calls():
+            try:
+                anchors += filter(None, [read_anchor(node, cpu)])
+            except Declined as reason:
+                self.declined[node] = str(reason)
         # An integer convolution must see its 8-bit input, so no epilogue may widen it.
         self.claimed = {member for anchor in anchors for member in widening(anchor.node)}
         self.by_exit: dict[Node, Group] = {}

@@ -31,7 +31,7 @@ class Fused:
         )
 
 
-Proposal = Callable[[], Fused]  # may raise Declined
+Proposal = Callable[[], Fused]  # may raise Declined("its inputs or weights do not fit int16")
 
 
 class Matcher(abc.ABC):
@@ -84,7 +84,7 @@ class Draft:
         inputs = min(low, 0), max(high, 0)  # padding is zero
         weights = int(values.min()), int(values.max())
         if not all(-(2**15) <= bound < 2**15 for bound in (*inputs, *weights)):
-            raise Declined
+            raise Declined("its inputs or weights do not fit int16")
         return replace(group.contraction, product=self.groups.cpu.integer_product(inputs, weights))
 
     def finish(self, kernel: Kernel, *groups: Group | None) -> Fused:
