@@ -46,6 +46,7 @@ def test_bench_takes_a_library_and_tells_of_the_default_threads(cli, library, mo
 
     assert row(result.out, "Latency, median")[0].endswith(" ms")
     assert "half the cores" in result.out
+    assert re.search(r"conv2d\w+ .*% +tvm_ext", result.out)
     assert "chart times" in Path("r.html").read_text()
     cli("bench", library, "--stock").fails_with("compiled already", "--stock")
 

@@ -35,6 +35,19 @@ def test_the_data_the_text_and_the_page_say_whose_and_why():
     assert "a &lt;reason&gt;" in report._repr_html_() and ">tvm_ext</td>" in report._repr_html_()
 
 
+@pytest.mark.parametrize("executor", ["graph", "aot"])
+def test_a_region_is_its_back_ends(executor):
+    x, zero = relay.var("x", shape=(1, 4, 4, 8), dtype="int8"), relay.const(0, "int32")
+    scale = relay.const(0.5, "float32")
+    body = relay.qnn.op.add(x, x, scale, zero, scale, zero, relay.const(1.0, "float32"), zero)
+
+    report = report_of(
+        relay.sort(body), backends=["ethos-u"], executor=relay.backend.Executor(executor)
+    )
+
+    assert [by for by, _ in origins(report)] == ["ethos-u", "tvm"]
+
+
 @pytest.mark.parametrize("how", [{"off": [SELECT]}, {"opt_level": 1}])
 def test_without_selection_every_kernel_says_so(how):
     found = origins(report_of(relay.sort(dense()), **how))
