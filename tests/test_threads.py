@@ -13,6 +13,7 @@ from tvm.relay.backend import te_compiler
 
 import tvm_ext
 from tests.support import module, run
+from tvm_ext.frontend.loading import _diagnostics_raised
 from tvm_ext.ir.depth import require_compilable_depth
 from tvm_ext.support import stock
 
@@ -58,6 +59,16 @@ def test_a_build_takes_nothing_from_tvms_shared_cache_and_leaves_nothing():
 
     assert ran
     assert not te_compiler.get().items()
+
+
+def test_loading_leaves_another_threads_type_errors_to_tvm():
+    wrong = relay.var("a", shape=(2,)) + relay.var("b", shape=(3,))
+
+    with _diagnostics_raised(), ThreadPoolExecutor(1) as pool:
+        with pytest.raises(tvm.error.DiagnosticError):
+            pool.submit(module, wrong).result()
+        with pytest.raises(ValueError, match="Incompatible broadcast"):
+            module(wrong)
 
 
 def test_depth_is_judged_by_the_stack_that_the_thread_has():

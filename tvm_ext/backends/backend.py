@@ -1,6 +1,7 @@
 """What the partitioner needs from each of our back ends."""
 
 import abc
+import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -131,6 +132,7 @@ def walk_region(
     return [values[node] for node in results]
 
 
+@functools.cache  # while TVM replaces a function, another thread finds it empty
 def register_generator(
     compiler: str, generate: Callable[[relay.Function], tvm.runtime.Module]
 ) -> None:

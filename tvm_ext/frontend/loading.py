@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from tvm_ext.frontend.errors import Refusal
 from tvm_ext.frontend.formats import Format, identify
 from tvm_ext.support import stock
 from tvm_ext.support.errors import Error, Unsupported, summarize
+
+_RENDERER = threading.RLock()  # TVM has one for the whole process
 
 
 def load(
@@ -96,14 +99,18 @@ def _diagnostics_raised() -> Iterator[None]:
                 line = f"line {found.span.line}: " if found.span and found.span.line else ""
                 raise ValueError(f"{line}{found.message}")
 
-    name = "diagnostics.OverrideRenderer"
-    earlier = tvm.get_global_func(name, allow_missing=True)
+    name, thread = "diagnostics.OverrideRenderer", threading.get_ident()
     renderer = diagnostics.DiagnosticRenderer(render)
-    tvm.register_func(name, lambda: renderer, override=True)
-    try:
-        yield
-    finally:
-        if earlier is None:
-            diagnostics.override_renderer(None)
-        else:
-            tvm.register_func(name, earlier, override=True)
+    with _RENDERER:
+        earlier = tvm.get_global_func(name, allow_missing=True)
+        others = earlier or tvm.get_global_func("diagnostics.DefaultRenderer")
+        tvm.register_func(
+            name, lambda: renderer if threading.get_ident() == thread else others(), override=True
+        )
+        try:
+            yield
+        finally:
+            if earlier is None:
+                diagnostics.override_renderer(None)
+            else:
+                tvm.register_func(name, earlier, override=True)

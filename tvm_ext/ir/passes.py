@@ -48,12 +48,6 @@ def graph_pass(
     return module_pass(name, lambda mod: rewrite_functions(mod, rewrite), opt_level=opt_level)
 
 
-def registered(factory: Callable[[], tvm.transform.Pass]) -> Callable[[], tvm.transform.Pass]:
-    """Let other passes name this one in their `required` list."""
-    tvm.register_func(PREFIX + factory.__name__, factory, override=True)
-    return factory
-
-
 def open_functions(mod: tvm.IRModule) -> list[tuple[relay.GlobalVar, relay.Function]]:
     """The Relay functions that passes may rewrite, in the order of their names."""
     found = [

@@ -6,7 +6,7 @@ from tvm import relay
 from tvm_ext.ir.builder import building
 from tvm_ext.ir.graph import Graph, Kind, Node, address, same, with_body
 from tvm_ext.ir.mutator import rewrite
-from tvm_ext.ir.passes import module_pass, open_functions, registered, with_functions
+from tvm_ext.ir.passes import module_pass, open_functions, with_functions
 from tvm_ext.ir.quantization import Arithmetic, arithmetic_of
 from tvm_ext.quantized import litert, onnx, products
 from tvm_ext.quantized.calls import QnnCall, Rule
@@ -18,7 +18,6 @@ _RULES: dict[Arithmetic, dict[str, Rule]] = {
 }
 
 
-@registered
 def LowerQuantized() -> tvm.transform.Pass:
     """Replace every qnn operator outside external functions by plain operators. Bit-exact.
 
