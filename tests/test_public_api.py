@@ -1,6 +1,7 @@
 """The names and signatures that programs may rely on. Later releases only add to them."""
 
 import inspect
+import re
 
 import pytest
 
@@ -77,3 +78,11 @@ def test_public_names_and_signatures(namespace):
 def test_a_report_saves_and_converts():
     assert describe(tvm_ext.Report().save) == "(path)"
     assert describe(tvm_ext.Report().to_dict) == "()"
+
+
+@pytest.mark.parametrize("namespace", PUBLIC, ids=lambda namespace: namespace.__name__)
+def test_docstrings_name_every_argument(namespace):
+    for name in namespace.__all__:
+        if describe(thing := getattr(namespace, name)):
+            for argument in inspect.signature(thing).parameters:
+                assert re.search(rf"^ +{argument}: |`{argument}`", thing.__doc__, re.M), name

@@ -30,7 +30,25 @@ class Port:
 
 @dataclass(frozen=True, kw_only=True)
 class NpuRegion:
-    symbol: str  # the library's function that stands in for it; takes `inputs`, then `outputs`
+    """A part of a model that Vela has compiled for an Ethos-U.
+
+    Args:
+        symbol: The library's function that stands in for it; takes `inputs`, then `outputs`.
+        accelerator: The NPU, as in "ethos-u55-128".
+        system_config: The system that Vela compiled for.
+        memory_mode: Vela's name for where the weights and the activations lie.
+        vela_version: The release of Vela that compiled it.
+        operators: The names of its operators.
+        inputs: The int8 tensors that it reads.
+        outputs: Those that it writes.
+        cycles: Vela's estimate for one run.
+        sram_bytes: The SRAM that it needs.
+        flash_bytes: The flash that it needs.
+        source: The .tflite file that Vela was given.
+        compiled: The one that it wrote.
+    """
+
+    symbol: str
     accelerator: str
     system_config: str
     memory_mode: str
@@ -41,8 +59,8 @@ class NpuRegion:
     cycles: int
     sram_bytes: int
     flash_bytes: int
-    source: bytes = field(repr=False)  # the .tflite file that Vela was given
-    compiled: bytes = field(repr=False)  # the one that it wrote
+    source: bytes = field(repr=False)
+    compiled: bytes = field(repr=False)
 
 
 _collectors: ContextVar[tuple[list[NpuRegion], ...]] = ContextVar("collectors", default=())
@@ -74,6 +92,10 @@ def writing_regions(
 
     Export the library in the block. Yields the paths, and removes those of an earlier build that
     the new one does not replace.
+
+    Args:
+        regions: What `collecting_regions` yielded.
+        library: The path that the library is exported to.
     """
     folder, stem = Path(library).parent, f"{Path(library).stem}.ethos-u"
     manifest = folder / f"{stem}.json"
@@ -92,7 +114,7 @@ def writing_regions(
 
 
 def region_table(regions: Sequence[NpuRegion]) -> tuple[tuple[str, ...], list[tuple[str, ...]]]:
-    """A header and a row for each region, ready to print."""
+    """A header and a row for each of `regions`, ready to print."""
     header = "Region", "NPU", "Operators", "Cycles", "SRAM (KiB)", "Flash (KiB)"
     rows: list[tuple[str, ...]] = [
         (

@@ -22,10 +22,14 @@ _RENDERER = threading.RLock()  # TVM has one for the whole process
 def load(
     path: str | os.PathLike[str], *, shapes: Mapping[str, Sequence[int]] | None = None
 ) -> tuple[tvm.IRModule, dict[str, tvm.nd.NDArray]]:
-    """Read an ONNX, TFLite or Relay text file, whatever its name, as `(mod, params)`.
+    """Read a model as `(mod, params)`.
 
-    The inputs of `main` keep the model's names, order and layout; `shapes` fixes their free
-    dimensions. Weights are constants of the module, so `params` is empty.
+    The inputs of `main` keep the model's names, order and layout. Weights are constants of the
+    module, so `params` is empty.
+
+    Args:
+        path: An ONNX, TFLite or Relay text file, whatever its name.
+        shapes: Shapes by input name, which fix free dimensions.
     """
     if not isinstance(path, str | os.PathLike):
         raise Error(f"expected the path of a model, got {type(path).__name__}. Save it to a file.")
