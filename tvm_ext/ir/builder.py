@@ -27,6 +27,7 @@ from tvm_ext.ir.graph import (
     address,
     array_view,
     constant,
+    members,
     read_type,
 )
 from tvm_ext.ir.mutator import rewrite
@@ -34,6 +35,7 @@ from tvm_ext.ir.operators import NUMPY_DTYPES, evaluate_call
 from tvm_ext.support.errors import Error, Unsupported
 
 _SMALL_ELEMENTS = 2**14  # arithmetic blows no constant up beyond this
+_operator = functools.cache(relay.op.get)
 _span: ContextVar[relay.Span | None] = ContextVar("span", default=None)
 _check: ContextVar[Callable[[Tensor], None] | None] = ContextVar("check", default=None)
 
@@ -83,7 +85,8 @@ class Tensor:
             tensor = Tensor.of(array_view(expr.data))
             tensor._expr = expr
             return tensor
-        extents = [d.value if isinstance(d, tvm.tir.IntImm) else None for d in tensor_type.shape]
+        dims = members(tensor_type.shape)
+        extents = [d.value if isinstance(d, tvm.tir.IntImm) else None for d in dims]
         if any(extent is not None and extent < 0 for extent in extents):
             raise Error(f"a tensor has the impossible shape {tuple(extents)}")
         return _computed(expr, [DYNAMIC if e is None else e for e in extents], dtype, depth)
@@ -91,7 +94,7 @@ class Tensor:
     @property
     def expr(self) -> relay.Expr:
         if self._expr is None and self.array is None and self._origin:
-            self._expr = _spanned(relay.reshape(self._origin.expr, self.dims), self._span)
+            self._expr = spanned(relay.reshape(self._origin.expr, self.dims), self._span)
         elif self._expr is None:
             self._expr = constant(self.array, supported(self.dtype))
             self.array = array_view(self._expr.data)  # one copy of a weight is enough
@@ -252,7 +255,7 @@ class Tensor:
         return self.clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
 
     def _then(self, call: relay.Call, dims: Sequence[int], dtype: str = "") -> Tensor:
-        return _computed(_spanned(call, _span.get()), dims, dtype or self.dtype, self.depth + 1)
+        return _computed(spanned(call, _span.get()), dims, dtype or self.dtype, self.depth + 1)
 
     def equals(self, other: Any) -> Tensor:
         return elementwise("equal", self, other)
@@ -300,7 +303,7 @@ def elementwise(op: str, first: Tensor, *others: Any) -> Tensor:
     """A broadcasting operator without attributes, by its name. Numbers take the first's dtype."""
     operands = [first, *map(first.like, others)]
     if any(x.is_dynamic for x in operands):
-        return emit(lambda *exprs: relay.Call(relay.op.get(op), exprs), *operands)
+        return emit(lambda *exprs: relay.Call(_operator(op), exprs), *operands)
     shapes = [x.dims for x in operands]
     try:
         shape = np.broadcast_shapes(*shapes)
@@ -312,14 +315,14 @@ def elementwise(op: str, first: Tensor, *others: Any) -> Tensor:
         folded = evaluate_call(op, {}, arrays, result)
         if folded is not None:
             return Tensor.of(folded)
-    call = relay.Call(relay.op.get(op), [x.expr for x in operands], None, None, _span.get())
+    call = relay.Call(_operator(op), [x.expr for x in operands], None, None, _span.get())
     return _computed(call, shape, result.dtype, 1 + max(x.depth for x in operands))
 
 
 @functools.cache
 def _result_dtype(op: str, *dtypes: str) -> str:
     scalars = [relay.Var("x", relay.TensorType((), supported(dtype))) for dtype in dtypes]
-    return str(relay.transform.InferTypeLocal(relay.Call(relay.op.get(op), scalars)).dtype)
+    return str(relay.transform.InferTypeLocal(relay.Call(_operator(op), scalars)).dtype)
 
 
 def where(condition: Tensor, x: Tensor, y: Any) -> Tensor:
@@ -407,7 +410,7 @@ def _joined(fragment: relay.Expr, sources: dict[relay.Var, relay.Expr]) -> tuple
     return rewrite(graph, join), lengths[graph.result]
 
 
-def _spanned(call: relay.Call, span: relay.Span | None) -> relay.Call:
+def spanned(call: relay.Call, span: relay.Span | None) -> relay.Call:
     return call if span is None else relay.Call(call.op, call.args, call.attrs, None, span)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import tvm
 from tvm import relay
 
+from tvm_ext.ir.builder import spanned
 from tvm_ext.ir.graph import DYNAMIC, Graph, Kind, Node, TensorType
 from tvm_ext.ir.index_map import Shape
 from tvm_ext.ir.layouts import Layout
@@ -88,8 +89,7 @@ class Operation:
 
     def spanned(self, call: relay.Call) -> relay.Call:
         """A new call that stands for this operation in reports and profiles."""
-        span = self.node.expr.span
-        return call if span is None else relay.Call(call.op, call.args, call.attrs, None, span)
+        return spanned(call, self.node.expr.span)
 
     def evaluate(self) -> np.ndarray | None:
         pending = [self] if self.is_constant else []

@@ -3,7 +3,7 @@
 import numpy as np
 from tvm import relay
 
-from tvm_ext.ir.builder import Tensor, emit
+from tvm_ext.ir.builder import Tensor, spanned
 from tvm_ext.ir.convolutions import padding_after
 from tvm_ext.quantized.calls import QnnCall, Rule, is_8_bit, scalars, with_attrs_of
 from tvm_ext.quantized.integers import centred
@@ -23,7 +23,9 @@ def _on_int16(call: QnnCall) -> Tensor | None:
     # Pads with the zero point ahead of a convolution become its own padding.
     while (padding := padding_after(x, attrs)) and scalars(x.inputs[1]) == zero_points[:1]:
         x, attrs["padding"] = x.inputs[0], padding
-    return emit(relay.nn.conv2d, centred(call.lowered(x), zero_points[0], "int16"), kernel, **attrs)
+    image, old = centred(call.lowered(x), zero_points[0], "int16"), call.node.expr
+    sums = spanned(relay.nn.conv2d(image.expr, kernel.expr, **attrs), old.span)
+    return Tensor.typed(sums, old.checked_type)
 
 
 RULES: dict[str, Rule] = {"qnn.conv2d": _on_int16, "qnn.dense": _on_int16}

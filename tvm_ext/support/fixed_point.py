@@ -85,3 +85,13 @@ def logistic(x: np.ndarray, whole: int, bits: int) -> np.ndarray:
 def tanh(x: np.ndarray, whole: int, bits: int) -> np.ndarray:
     ratio = _two_over_one_plus(exp_of_negative(-abs(x), whole + 1, bits), bits)
     return np.sign(x) * saturate((ratio - (1 << bits - 3)) << 2, bits)
+
+
+def activation_steps(
+    bounds: tuple[float, float], scale: np.ndarray | float, zero_point: np.ndarray | int, dtype: str
+) -> tuple[int, int]:
+    """Where LiteRT clips stored integers, for an activation with these real bounds."""
+    steps = np.clip(np.array(bounds, "float32") / np.float32(scale), -(2**20), 2**20)
+    info = np.iinfo(dtype)
+    low, high = np.clip(round_half_away(steps) + zero_point, info.min, info.max)
+    return int(low), int(high)

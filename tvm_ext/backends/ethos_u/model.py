@@ -14,7 +14,7 @@ from tvm import relay
 from tvm_ext.backends.backend import walk_region
 from tvm_ext.backends.ethos_u.layers import FULL_RANGE, Layer, Operand, Quantization, read_layer
 from tvm_ext.ir.graph import Kind, Node
-from tvm_ext.support.fixed_point import round_half_away
+from tvm_ext.support.fixed_point import activation_steps
 
 _FUSES_ACTIVATION = {
     *("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "AVERAGE_POOL_2D", "MAX_POOL_2D"),
@@ -156,8 +156,7 @@ class _Writer:
 def _activation(layer: Layer, result: Quantization | None) -> int | None:
     if result is None or layer.operator not in _FUSES_ACTIVATION or layer.bounds == FULL_RANGE:
         return None
-    for kind, real_bounds in _ACTIVATIONS.items():
-        steps = np.clip(np.array(real_bounds, "float32") / np.float32(result.scales[0]), -512, 512)
-        if tuple(np.clip(round_half_away(steps) + result.zero_point, *FULL_RANGE)) == layer.bounds:
+    for kind, bounds in _ACTIVATIONS.items():
+        if activation_steps(bounds, result.scales[0], result.zero_point, "int8") == layer.bounds:
             return kind
     return None

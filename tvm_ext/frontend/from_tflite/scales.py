@@ -11,7 +11,7 @@ from tvm_ext.ir.builder import (
 )
 from tvm_ext.ir.quantization import BYTE_DTYPES
 from tvm_ext.support.errors import Unsupported
-from tvm_ext.support.fixed_point import round_half_away
+from tvm_ext.support.fixed_point import activation_steps
 
 NO_ACTIVATION, RELU, RELU_N1_TO_1, RELU6, TANH = range(5)  # the schema's ActivationFunctionType
 BOUNDS = {RELU: (0, np.inf), RELU_N1_TO_1: (-1, 1), RELU6: (0, 6)}
@@ -62,8 +62,7 @@ def fused(op: Operator, x: Tensor) -> Tensor:
 def clamp(x: Tensor, bounds: tuple[float, float], slot: Slot) -> Tensor:
     """Clip a quantized tensor between two real numbers."""
     info = np.iinfo(x.dtype)
-    steps = np.clip(np.array(bounds, "float32") / slot.scale, -(2**20), 2**20)
-    low, high = np.clip(round_half_away(steps) + slot.zero_point, info.min, info.max)
+    low, high = activation_steps(bounds, slot.scale, slot.zero_point, x.dtype)
     return x if (low, high) == (info.min, info.max) else x.clip(low, high)
 
 
