@@ -11,11 +11,11 @@ import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
-from tvm_ext.frontend.tensor import DTYPES
 
 import tvm_ext
 from tvm_ext.checking.comparison import difference
 from tvm_ext.checking.running import run_library
+from tvm_ext.ir.operators import NUMPY_DTYPES
 from tvm_ext.support.errors import summarize
 
 # The operands that say a shape or an axis, by their names in the operators' schemas.
@@ -45,7 +45,7 @@ def is_ordinary(case: TestCase) -> bool:
     assert case.model
     graph = case.model.graph
     types = [info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)]
-    plain = all(t and onnx.helper.tensor_dtype_to_np_dtype(t).name in DTYPES for t in types)
+    plain = all(t and onnx.helper.tensor_dtype_to_np_dtype(t).name in NUMPY_DTYPES for t in types)
     return plain and "_expanded" not in case.name and not RANDOM.search(case.name)
 
 
