@@ -21,6 +21,7 @@ from testbed.interpreter import interpret
 from tvm_ext.checking.comparison import assert_close
 from tvm_ext.checking.inputs import random_inputs
 from tvm_ext.ir.graph import Graph, Node
+from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.passes import rewrite_functions, typed
 from tvm_ext.layout import ConvertLayout
 from tvm_ext.support.errors import summarize
@@ -68,7 +69,7 @@ def check_values(before: tvm.IRModule, after: tvm.IRModule) -> None:
     if "rois" in inputs:
         inputs["rois"][:, 0] = 0
     want, got = (
-        interpret(rewrite_functions(mod, lambda graph: graph.rewrite(runnable)), inputs)
+        interpret(rewrite_functions(mod, lambda graph: rewrite(graph, runnable)), inputs)
         for mod in (before, after)
     )
     assert_close(want, got, rtol=1e-3, atol=1e-3 * max(float(np.abs(x).max()) for x in want))

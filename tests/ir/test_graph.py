@@ -5,11 +5,12 @@ from tvm import relay
 from tests.support import module
 from tvm_ext.ir.graph import Graph, Kind, TensorType, constant, same
 from tvm_ext.ir.kernel_call import KernelCall
+from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.passes import graph_pass
 
 
 def relu_to_abs(graph):
-    return graph.rewrite(lambda node, new: relay.abs(new[0]) if node.op == "nn.relu" else None)
+    return rewrite(graph, lambda node, new: relay.abs(new[0]) if node.op == "nn.relu" else None)
 
 
 def test_shared_nodes_are_read_once_and_know_their_users():
@@ -24,7 +25,7 @@ def test_shared_nodes_are_read_once_and_know_their_users():
 
 def test_an_idle_rewrite_returns_the_same_expression():
     body = module(relay.exp(relay.var("x", shape=(2,))))["main"].body
-    assert same(Graph(body).rewrite(lambda *_: None), body)
+    assert same(rewrite(Graph(body), lambda *_: None), body)
 
 
 def test_a_deep_chain_needs_no_recursion():

@@ -10,7 +10,7 @@ from tests.support import calls, module
 from tvm_ext.checking.inputs import random_inputs
 from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.ir.graph import Graph, Kind
-from tvm_ext.ir.numpy_ops import evaluate_call
+from tvm_ext.ir.operators import evaluate_call
 
 
 def ops(mod):

@@ -11,6 +11,7 @@ from tvm_ext.checking.running import run_library
 from tvm_ext.ir.depth import require_compilable_depth
 from tvm_ext.ir.graph import Graph, Kind, Node
 from tvm_ext.ir.modules import Arrays
+from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.passes import open_functions, rewrite_functions, typed
 from tvm_ext.ir.quantization import Arithmetic, arithmetic_of
 from tvm_ext.ir.static import obstacle_to_graph_executor
@@ -64,7 +65,7 @@ def _run_on_vm(mod: tvm.IRModule, inputs: Arrays) -> list[np.ndarray]:
         tensors = [isinstance(f.checked_type, relay.TensorType) for f in fields]
         return relay.Tuple([relay.copy(f) if tensors[i] else f for i, f in enumerate(fields)])
 
-    mod = typed(rewrite_functions(mod, lambda graph: graph.rewrite(copy_inputs)))
+    mod = typed(rewrite_functions(mod, lambda graph: rewrite(graph, copy_inputs)))
     machine = tvm.runtime.vm.VirtualMachine(relay.vm.compile(mod, "llvm"), tvm.cpu())
     return list(_flatten(machine.run(*(inputs[var.name_hint] for var in mod["main"].params))))
 

@@ -12,6 +12,7 @@ from tvm_ext.ir.aliases import is_join
 from tvm_ext.ir.convolutions import read_convolution, read_matrix_product
 from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, with_body
 from tvm_ext.ir.kernel_call import left_to_tvm, reason_for_tvm
+from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.passes import rewrite_functions, typed
 from tvm_ext.memory.program import ALIGNMENT
 from tvm_ext.support.target import triple
@@ -64,7 +65,7 @@ def fuse(mod: tvm.IRModule, target: tvm.target.Target) -> Fused:
         return _prepare(mod, node, inputs, is_x86)
 
     main = mod["main"]
-    body = relay.Tuple([Graph.of(main.body).rewrite(cut), *arguments])
+    body = relay.Tuple([rewrite(Graph.of(main.body), cut), *arguments])
     before = Graph(body)
     function = relay.Function([*main.params, *results], _marked(before, _NOT_SELECTED))
     with target:
@@ -84,8 +85,9 @@ def _reasons(calls: list[Node], default: str | None = None) -> Counter[str]:
 
 def _marked(graph: Graph, reason: str) -> relay.Expr:
     """The graph with this reason on each operator that has none."""
-    return graph.rewrite(
-        lambda node, inputs: left_to_tvm(node.with_inputs(inputs), reason) if node.op else None
+    return rewrite(
+        graph,
+        lambda node, inputs: left_to_tvm(node.with_inputs(inputs), reason) if node.op else None,
     )
 
 

@@ -7,6 +7,7 @@ input twice, the expression doubles at every step, and lowering it never ends.
 from tvm import relay
 
 from tvm_ext.ir.graph import Graph, Kind, Node, TensorType
+from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.operators import TABLE
 
 _MOST_TERMS = 96
@@ -33,4 +34,4 @@ def with_fusion_limit(graph: Graph) -> relay.Expr:
         terms[node] = total
         return None
 
-    return graph.rewrite(limit)
+    return rewrite(graph, limit)

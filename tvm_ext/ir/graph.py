@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -186,12 +186,6 @@ class Graph:
     def calls(self, *ops: str) -> list[Node]:
         """The calls of the named operators, or all calls."""
         return [n for n in self.nodes if n.kind is Kind.CALL and (not ops or n.op in ops)]
-
-    def rewrite(self, rule: Callable[[Node, list[relay.Expr]], relay.Expr | None]) -> relay.Expr:
-        """Rebuild bottom-up. `rule` gets each node and its new inputs; None keeps the node."""
-        from tvm_ext.ir.mutator import rewrite
-
-        return rewrite(self, rule)
 
 
 def address(tvm_object: tvm.Object) -> int:

@@ -7,6 +7,7 @@ import tvm
 from tvm import relay
 
 from tvm_ext.ir.graph import Graph, Kind, TensorType, address, constant, read_type
+from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.passes import with_functions
 from tvm_ext.support.errors import Error
 
@@ -37,8 +38,9 @@ def bind(mod: tvm.IRModule, params: Arrays | None) -> tvm.IRModule:
     }
     if not weights:
         return mod
-    body = Graph(main.body).rewrite(
-        lambda node, _: weights.get(address(node.expr)) if node.kind is Kind.VAR else None
+    body = rewrite(
+        Graph(main.body),
+        lambda node, _: weights.get(address(node.expr)) if node.kind is Kind.VAR else None,
     )
     inputs = [var for var in main.params if address(var) not in weights]
     bound = relay.Function(inputs, body, main.ret_type, main.type_params, main.attrs, main.span)

@@ -75,7 +75,7 @@ def _packs_qnn_convolutions(mod: tvm.IRModule, desired: _Desired) -> bool:
     if layouts is None or not _PACKED.fullmatch(layouts[0]):
         return False
     for _, function in open_functions(mod):
-        for op in Dataflow(Graph(function.body)).operations[:-1]:
+        for op in Dataflow(Graph.of(function.body)).operations[:-1]:
             if op.name == "qnn.conv2d" and op.is_readable:
                 with relay.transform.LayoutConfig():
                     return Consultation(op, layouts, packing=True).is_unfit_to_pack()

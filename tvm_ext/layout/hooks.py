@@ -11,6 +11,7 @@ from tvm.relay.qnn.op import layout_conversions
 from tvm_ext.ir.builder import Tensor
 from tvm_ext.ir.graph import DYNAMIC, Graph, Kind, address, same
 from tvm_ext.ir.layouts import Layout, letters_of
+from tvm_ext.ir.mutator import rewrite
 from tvm_ext.layout.dataflow import Operation, Value
 from tvm_ext.layout.placed import Placed
 from tvm_ext.layout.variants import Emitted, Variant, as_written
@@ -130,7 +131,7 @@ class Consultation:
         computed = []
         for argument, like in zip(call.args, operands, strict=True):
             dtype = relay.transform.InferTypeLocal(argument).dtype
-            expr = Graph(argument).rewrite(lambda node, _: actual.get(address(node.expr)))
+            expr = rewrite(Graph(argument), lambda node, _: actual.get(address(node.expr)))
             tensor = like.tensor if same(expr, like.expr) else Tensor(expr, like.shape, dtype)
             computed.append(Placed(tensor, like.shape, like.layout))
         return tuple(computed)

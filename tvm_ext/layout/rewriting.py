@@ -10,7 +10,7 @@ from tvm import relay
 from tvm_ext.ir.builder import Tensor
 from tvm_ext.ir.graph import Graph, Kind, Node, constant
 from tvm_ext.ir.layouts import Layout, axis_names
-from tvm_ext.ir.mutator import Mutator
+from tvm_ext.ir.mutator import Mutator, rewrite
 from tvm_ext.ir.operators import TRANSFORMS
 from tvm_ext.ir.passes import typed
 from tvm_ext.layout.dataflow import Dataflow, Operation, Value
@@ -142,8 +142,9 @@ def _expand(
             )
         else:
             arguments.append(constant(operand.to(Layout.plain(len(operand.shape))).tensor.array))
-    body = Graph(relay.Tuple(list(expansion.build(*arguments)))).rewrite(
-        lambda node, inputs: op.spanned(node.with_inputs(inputs)) if node.op else None
+    body = rewrite(
+        Graph(relay.Tuple(list(expansion.build(*arguments)))),
+        lambda node, inputs: op.spanned(node.with_inputs(inputs)) if node.op else None,
     )
     flow = Dataflow(Graph(typed(tvm.IRModule.from_expr(body))["main"].body))
     *inner, end = flow.operations

@@ -6,6 +6,7 @@ import tvm
 from tvm import relay
 
 from tvm_ext.ir.graph import Graph, Kind, Node, address, is_sealed, same, with_body
+from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.passes import rewrite_functions, typed, with_functions
 
 BEGIN, END = "annotation.compiler_begin", "annotation.compiler_end"
@@ -31,12 +32,12 @@ def inline_regions(mod: tvm.IRModule) -> tvm.IRModule:
         if any(attribute(function, key) is not None for key in ("Compiler", "Composite")):
             return applied(function, inputs, rule)
         if isinstance(function, relay.Function) and not is_sealed(function):
-            closure = with_body(function, Graph(function.body).rewrite(rule))
+            closure = with_body(function, rewrite(Graph(function.body), rule))
             if not same(closure, function):
                 return relay.Call(closure, inputs, node.expr.attrs, span=node.expr.span)
         return None
 
-    inlined = rewrite_functions(mod, lambda graph: graph.rewrite(rule))
+    inlined = rewrite_functions(mod, lambda graph: rewrite(graph, rule))
     if external:
         copy = with_functions(inlined, {})
         kept = {name: f for name, f in copy.functions.items() if name not in external}
@@ -51,10 +52,11 @@ def applied(
 ) -> relay.Expr:
     """The function's body on these arguments, rewritten by `rule` on the way."""
     bound = {address(var): value for var, value in zip(function.params, arguments, strict=True)}
-    return Graph(function.body).rewrite(
+    return rewrite(
+        Graph(function.body),
         lambda node, inputs: (
             bound.get(address(node.expr)) if node.kind is Kind.VAR else rule(node, inputs)
-        )
+        ),
     )
 
 

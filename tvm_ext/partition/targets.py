@@ -10,7 +10,7 @@ from tvm.relay.op.contrib.register import get_pattern_table
 from tvm_ext import backends
 from tvm_ext.backends.backend import Backend, Unsupported
 from tvm_ext.ir.graph import Graph, Kind, Node, same, with_body
-from tvm_ext.ir.mutator import Mutator
+from tvm_ext.ir.mutator import Mutator, rewrite
 from tvm_ext.ir.passes import open_functions, rewrite_functions, typed, with_functions
 from tvm_ext.partition.dataflow import already_annotated
 from tvm_ext.partition.inline import applied, composite_name
@@ -167,7 +167,7 @@ def with_composites(mod: tvm.IRModule, targets: Sequence[Target]) -> tvm.IRModul
             visible = _hide(mod, [earlier for earlier in targets[:rank] if earlier.has_checks])
             hidden |= visible is not mod
             mod = target.merge_composites(visible)
-    return typed(rewrite_functions(mod, lambda graph: graph.rewrite(_reveal))) if hidden else mod
+    return typed(rewrite_functions(mod, lambda graph: rewrite(graph, _reveal))) if hidden else mod
 
 
 def _hide(mod: tvm.IRModule, earlier: Sequence[Target]) -> tvm.IRModule:
@@ -183,7 +183,7 @@ def _hide(mod: tvm.IRModule, earlier: Sequence[Target]) -> tvm.IRModule:
                 return relay.Call(_function(params, node.with_inputs(params), attrs), inputs)
             return None
 
-        return graph.rewrite(rule)
+        return rewrite(graph, rule)
 
     return typed(rewrite_functions(mod, hide_in))
 

@@ -5,6 +5,7 @@ from tvm import relay
 
 from tvm_ext.ir.graph import Graph, Kind, Node, address, is_sealed, same
 from tvm_ext.ir.lets import LetSubstitution, let_values
+from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.operators import is_stateful
 from tvm_ext.ir.passes import open_functions, rewrite_functions
 
@@ -80,7 +81,7 @@ def _inline_calls(graph: Graph, global_functions: dict[str, relay.Function]) -> 
         copy = _with_fresh_variables(callee)
         return relay.bind(copy.body, dict(zip(copy.params, arguments, strict=True)))
 
-    return graph.rewrite(inline)
+    return rewrite(graph, inline)
 
 
 def _substitute_lets(graph: Graph) -> relay.Expr:
