@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tvm_ext.ir.operators.steps import REDUCE
+from tvm_ext.ir.operators.steps import PEAK, REDUCE
 from tvm_ext.kernels.emit.code import Array, Code
 from tvm_ext.kernels.emit.formula import SIMPLE, TRANSCENDENTAL, Formula
 from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.steps import ANCHOR, LITERAL, LOAD, Step, analyse
-from tvm_ext.kernels.emit.vectors import Value, convert, literal, splat
+from tvm_ext.kernels.emit.vectors import Value, convert, element_type, literal, splat
 from tvm_ext.kernels.isa.cpu import Cpu
 
 
@@ -74,4 +74,10 @@ class Arguments:
             return TRANSCENDENTAL[step.op](self.code, *arguments)
         if step.op == "abs":  # on integers TVM repeats the argument
             arguments = [self.code.hold(arguments[0])]
-        return SIMPLE[step.op](*arguments)
+        return self.combine(step.op, *arguments)
+
+    def combine(self, op: str, *values: Value) -> Value:
+        """A step that needs no polynomial."""
+        if op in ("maximum", "minimum") and element_type(values[0]) == "float32":
+            return self.cpu.extreme(self.code, op, *values)
+        return SIMPLE["maximum" if op == PEAK else op](*values)

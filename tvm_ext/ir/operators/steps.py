@@ -8,6 +8,7 @@ import numpy as np
 from tvm_ext.ir.graph import Expression, Kind
 
 REDUCE = "reduce"  # a step over the reduced axes; its detail names the step that combines
+PEAK = "peak"  # a cheaper maximum that may lose a NaN, for where a later step meets it again
 
 
 class Steps(Protocol):
@@ -65,7 +66,7 @@ def variance(step: Steps, call: Expression, count: int, x: int, centre: int) -> 
 
 
 def softmax(step: Steps, _: Expression, count: int, x: int) -> int:
-    weight = step("exp_of_negative", step("subtract", x, step(REDUCE, x, detail="maximum")))
+    weight = step("exp_of_negative", step("subtract", x, step(REDUCE, x, detail=PEAK)))
     scale = step("divide", step.number(1, x), step(REDUCE, weight, detail="add"))
     return step("multiply", weight, scale)
 

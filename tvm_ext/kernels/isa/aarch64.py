@@ -1,5 +1,6 @@
 """AArch64: NEON, with or without the dot-product extension."""
 
+from tvm_ext.kernels.emit.code import Code
 from tvm_ext.kernels.emit.steps import Bounds
 from tvm_ext.kernels.emit.vectors import Value, intrinsic, reinterpret
 from tvm_ext.kernels.isa.cpu import KIB, Cpu
@@ -16,6 +17,9 @@ class AArch64(Cpu):
     @classmethod
     def having(cls, features: tuple[str, ...], stack_bytes: int) -> Cpu:
         return cls(features, 4, 32, 512 * KIB, stack_bytes)
+
+    def extreme(self, code: Code, op: str, a: Value, b: Value) -> Value:
+        return intrinsic(f"llvm.{op}", a.dtype, a, b)  # fmax and fmin keep a NaN
 
     def float_product(self) -> Product:
         return Product(_COST)

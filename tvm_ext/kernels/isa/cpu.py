@@ -1,14 +1,17 @@
 """What the kernels need to know about a CPU. Each instruction set has a subclass."""
 
 import abc
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from tvm import tir
 from tvm.target import Target, codegen
 
+from tvm_ext.kernels.emit.code import Code
 from tvm_ext.kernels.emit.steps import Bounds, Step
-from tvm_ext.kernels.emit.vectors import Value
+from tvm_ext.kernels.emit.vectors import Value, lanes_of, literal, reinterpret, vector_type
 from tvm_ext.kernels.isa.product import Product
 from tvm_ext.support.target import architecture, triple
 
@@ -58,6 +61,21 @@ class Cpu(abc.ABC):
     ) -> Value | None:
         """A step as int32, if there is a faster way than to cast its value."""
         return None
+
+    def extreme(self, code: Code, op: str, a: Value, b: Value) -> Value:
+        """The "maximum" or "minimum" of float32 values, which is NaN if either is.
+
+        TIR's own are NaN only if the second is, so against a number their order is enough.
+        """
+        choose = tir.Max if op == "maximum" else tir.Min
+        for bound, value in ((a, b), (b, a)):
+            number = bound.value if isinstance(bound, tir.Broadcast) else bound
+            if isinstance(number, tir.FloatImm) and not math.isnan(number.value):
+                return choose(bound, value)
+        a, lanes = code.hold(a), lanes_of(a)
+        bits = reinterpret(choose(a, b), vector_type("int32", lanes))
+        # All ones is a NaN, and makes the select an `or`.
+        return reinterpret(tir.Select(tir.isnan(a), literal(-1, "int32", lanes), bits), a.dtype)
 
     def runs(self, other: "Cpu") -> bool:
         """Whether this CPU has every instruction of our code for the other."""

@@ -10,10 +10,10 @@ import numpy as np
 from tvm_ext.ir.graph import Node
 from tvm_ext.ir.index_map import Shape, View, moved
 from tvm_ext.ir.operators import data_of, read_moves
-from tvm_ext.ir.operators.steps import REDUCE
+from tvm_ext.ir.operators.steps import PEAK, REDUCE
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.code import Code
-from tvm_ext.kernels.emit.formula import SIMPLE, Formula
+from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, ceil_div
 from tvm_ext.kernels.emit.places import Place, common_shape, locate
 from tvm_ext.kernels.emit.steps import Step
@@ -122,7 +122,8 @@ class Elementwise(Kernel):
     ) -> Value:
         code = arguments.code
         horizontal = len(self._shape) - 1 in self._reduced
-        width, combine = self.cpu.lanes if horizontal else lanes, SIMPLE[step.detail]
+        width = self.cpu.lanes if horizontal else lanes
+        combine = partial(arguments.combine, step.detail)
         neutral = _neutral(step.detail, step.dtype)
         chains = code.registers(vector_type(step.dtype, width), _CHAINS)
         for chain in range(_CHAINS):
@@ -141,9 +142,10 @@ class Elementwise(Kernel):
 
 
 def _neutral(operation: str, dtype: str) -> float:
-    """What TVM's own reductions start from."""
-    limits = np.finfo(dtype) if "float" in dtype else np.iinfo(dtype)
-    return np.array({"add": 0, "maximum": limits.min, "minimum": limits.max}[operation]).item()
+    low, high = (
+        (-np.inf, np.inf) if "float" in dtype else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    )
+    return {"add": 0, "maximum": low, PEAK: low, "minimum": high}[operation]
 
 
 def _nest(code: Code, extents: Sequence[int]) -> Iterator[tuple[Index, ...]]:

@@ -153,7 +153,7 @@ class Sliding(Kernel):
         self, arguments: Arguments, read: Reader, chunk: Index, y: Index, width: int
     ) -> Iterator[tuple[Index, Value]]:
         code, lanes, (rows, columns) = arguments.code, self.cpu.lanes, self.window
-        lowest = literal(float(np.finfo("float32").min), "float32", lanes)
+        lowest = literal(-np.inf, "float32", lanes)
         for x, pixels, taps in row_tiles(code, columns, width):
             sums = Sums(code, "float32", lanes, pixels, 1)
             sums.start((lambda _: lowest) if self.operation == "max_pool" else None)
@@ -170,7 +170,7 @@ class Sliding(Kernel):
                     for pixel, j in served[offset]:
                         total = sums.registers.load(pixel)
                         if self.operation == "max_pool":
-                            total = tir.Max(total, value)
+                            total = arguments.combine("maximum", total, value)
                         else:
                             total = tir.Add(tir.Mul(value, weights[j]) if weights else value, total)
                         code.store(sums.registers, pixel, total)
