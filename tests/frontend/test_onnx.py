@@ -235,14 +235,13 @@ def test_the_work_for_a_layer_does_not_grow_with_the_graph(tmp_path, monkeypatch
     ("body", "opset", "message"),
     [
         (
-            "a = Det(x)  b = local.Mine(a)"
+            "a = StringSplit(x)  b = local.Mine(a)"
             " y = If(b) <then_branch=t () => (p) { p = RandomNormalLike(x) }>",
             21,
-            r"unsupported operators: Det, RandomNormalLike, local\.Mine\. ",
+            r"unsupported operators: RandomNormalLike, StringSplit, local\.Mine\. ",
         ),
         ("y = Relu(x)", 99, "opset 99 is newer"),
         ("y = Gelu(x)", 17, r"Gelu \(not in opset 17\)"),
-        ("y = Concat(x, x)", 3, r"Concat \(version 1\)"),
         ("y = ReduceMean<axes=[0]>(x)", 18, 'version 18 of the operator has no attribute "axes"'),
         ("y = Reshape(x, x)", 21, 'Reshape "y": a shape.* is not a constant'),
         ("a = Constant<value_floats=[1.0, 2.0]>()  y = Add(x, a)", 21, 'Add "y": Incompatible'),

@@ -11,7 +11,7 @@ import tvm
 from tvm import relay
 from tvm.ir import diagnostics
 
-from tvm_ext.frontend.errors import Refusal
+from tvm_ext.frontend.errors import LayerError, Refusal
 from tvm_ext.frontend.formats import Format, identify
 from tvm_ext.support import stock
 from tvm_ext.support.errors import Error, Unsupported, summarize
@@ -56,6 +56,11 @@ def _explained(error: Exception, has_shapes: bool) -> str:
         return f"{fact}. Export the model without this, or cut it before that point."
     if has_shapes:
         return f"{fact}. Check the input shapes; if they are right, {again}."
+    if isinstance(error, LayerError):  # a runtime may accept what the format's rules do not
+        return (
+            f"{fact}. If the model runs in its own runtime, this form of the layer is not "
+            f"supported, so export it in another; if not, {again}."
+        )
     return f"{fact}. The file seems damaged; {again}."
 
 

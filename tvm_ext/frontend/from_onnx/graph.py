@@ -13,11 +13,13 @@ from tvm_ext.frontend import limits, shapes
 from tvm_ext.frontend.building import function, layer, model_input
 from tvm_ext.frontend.errors import refuse_operators
 from tvm_ext.frontend.from_onnx import functions, operators
+from tvm_ext.frontend.from_onnx.inert import is_inert
 from tvm_ext.frontend.from_onnx.node import Converter, Node, Value
 from tvm_ext.frontend.from_onnx.operators import Opsets
 from tvm_ext.frontend.from_onnx.storage import dtype_name, read_tensor
 from tvm_ext.ir.builder import (
     Tensor,
+    elementwise,
 )
 from tvm_ext.ir.quantization import Arithmetic, with_arithmetic
 from tvm_ext.support.errors import Error, Unsupported
@@ -73,6 +75,7 @@ class _Importer:
         # float16 results with the float32 values that they were rounded from. Like ONNX Runtime's
         # CPU kernels, the next operator reads the latter.
         self._unrounded: dict[Tensor, Tensor] = {}
+        self._taken: Tensor | None = None  # whether the data take the branch that is being inlined
 
     def run_graph(
         self, graph: onnx.GraphProto, scope: Scope, opsets: Opsets, nesting: int
@@ -102,9 +105,17 @@ class _Importer:
     def _run_node(
         self, proto: onnx.NodeProto, scope: Scope, opsets: Opsets, nesting: int
     ) -> Sequence[Value]:
-        def run_subgraph(graph: onnx.GraphProto, arguments: Sequence[Value]) -> list[Value]:
+        def run_subgraph(
+            graph: onnx.GraphProto, arguments: Sequence[Value], taken: Tensor | None
+        ) -> list[Value]:
             bound = dict(zip((info.name for info in graph.input), arguments, strict=True))
-            return self.run_graph(graph, ChainMap(bound, scope), opsets, nesting + 1)
+            outer = self._taken
+            self._taken = (
+                elementwise("logical_and", outer, taken) if outer and taken else outer or taken
+            )
+            results = self.run_graph(graph, ChainMap(bound, scope), opsets, nesting + 1)
+            self._taken = outer
+            return results
 
         inputs = [_look_up(scope, name) for name in proto.input]
         body = self._functions.get(functions.key(proto))
@@ -115,9 +126,14 @@ class _Importer:
             attributes = operator.attributes(proto)
             if operator.converter is not None:
                 attrs = {name: self._attribute(value) for name, value in attributes.items()}
-                node = Node(proto.op_type, operator.version, attrs, proto.output, run_subgraph)
+                node = Node(
+                    proto.op_type, operator.version, attrs, proto.output, run_subgraph, self._taken
+                )
                 self.is_quantized |= node.op.startswith(("Q", "Dequantize"))
-                return self._apply(operator.converter, node, inputs)
+                results = self._apply(operator.converter, node, inputs)
+                if operator.schema is None:
+                    _refuse_unread(node)
+                return results
             assert operator.schema is not None
             body = functions.definition(operator.schema, proto, attributes, inputs)
         inner: Scope = dict.fromkeys(body.input) | dict(zip(body.input, inputs, strict=False))
@@ -127,6 +143,9 @@ class _Importer:
         return [_look_up(inner, name) if wanted else None for name, wanted in pairs]
 
     def _apply(self, converter: Converter, node: Node, inputs: list[Value]) -> Sequence[Value]:
+        while len(inputs) > converter.most_inputs:
+            if inputs.pop() is not None:
+                raise Unsupported(f"its input number {len(inputs) + 1} is not supported")
         halves = [x for x in inputs if isinstance(x, Tensor) and x.dtype == "float16"]
         widen = bool(halves) and not converter.exact_types
         if widen:
@@ -153,6 +172,13 @@ class _Importer:
         if proto.type == onnx.AttributeProto.STRINGS:
             return [text.decode() for text in value]
         return value.decode() if isinstance(value, bytes) else value
+
+
+def _refuse_unread(node: Node) -> None:
+    """ONNX Runtime adds attributes to its own operators without giving them a new version."""
+    for name in node.attrs:
+        if name not in node.read and not is_inert(node.op, name):
+            raise Unsupported(f'its attribute "{name}" is not supported')
 
 
 def _look_up(scope: Scope, name: str) -> Value:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import onnx
 
 from tvm_ext.frontend.from_onnx import converters, functions
-from tvm_ext.frontend.from_onnx.node import AUDITED_OPSET, Converter
+from tvm_ext.frontend.from_onnx.node import AUDITED_OPSET, RUNTIME_ONLY, Converter
 from tvm_ext.support.errors import Error
 
 Opsets = Mapping[str, int]
@@ -82,11 +82,14 @@ def _domain(name: str) -> str:
 def _find(domain: str, op: str, opset: int) -> Operator | str:
     name = f"{domain}.{op}" if domain else op
     converter = converters.CONVERTERS.get(name)
+    is_standard = 0 < opset < 2**31 and onnx.defs.has(op, opset, domain)
+    if not (domain or is_standard) and (own := converters.CONVERTERS.get(f"{RUNTIME_ONLY}.{op}")):
+        return Operator(None, own)
     if not onnx.defs.has(op, domain):
         return Operator(None, converter) if converter and domain and opset == 1 else name
     if not domain and opset > onnx.defs.onnx_opset_version():
         return f"{name} (opset {opset} is newer than the installed onnx package)"
-    if not 0 < opset < 2**31 or not onnx.defs.has(op, opset, domain):
+    if not is_standard:
         return f"{name} (not in opset {opset})"
     schema = onnx.defs.get_schema(op, opset, domain)
     if converter and converter.since <= schema.since_version <= AUDITED_OPSET:

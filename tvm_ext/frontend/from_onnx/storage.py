@@ -13,7 +13,7 @@ from tvm_ext.frontend.errors import Refusal
 from tvm_ext.ir.builder import (
     Tensor,
 )
-from tvm_ext.support.errors import Error
+from tvm_ext.support.errors import Unsupported
 
 
 def parse(content: bytes) -> onnx.ModelProto:
@@ -25,7 +25,7 @@ def parse(content: bytes) -> onnx.ModelProto:
 
 def dtype_name(element_type: int) -> str:
     if element_type not in onnx.helper.get_all_tensor_dtypes():
-        raise Error(f"element type {element_type} is unknown")
+        raise Unsupported(f"element type {element_type} is unknown")
     return onnx.helper.tensor_dtype_to_np_dtype(element_type).name
 
 

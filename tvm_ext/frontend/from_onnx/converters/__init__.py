@@ -1,6 +1,7 @@
 """One file a family of operators. Importing a file enters its converters in the table."""
 
 from tvm_ext.frontend.from_onnx.converters import (  # noqa: F401
+    activations,
     arithmetic,
     contrib,
     control,

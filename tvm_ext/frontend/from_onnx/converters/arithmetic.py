@@ -4,6 +4,7 @@ import functools
 import operator
 
 import numpy as np
+import onnx
 from tvm import relay
 
 from tvm_ext.frontend import arrays
@@ -68,21 +69,33 @@ converts_plainly(
 
 @converts(*_BINARY)
 def binary(node: Node, *operands: Tensor) -> Tensor:
-    if "axis" in node.attrs:  # before opset 7, broadcasting could start at any axis
-        a, b = operands
-        operands = a, b.reshape(*b.shape, *[1] * (a.rank - a.axis(node["axis"]) - b.rank))
+    operands = operands[0], *(_aligned(node, operands[0], x) for x in operands[1:])
     if node.op == "Div":
-        _check_divisor(operands[1])
+        operands = operands[0], _divisor(node, operands[1])
     return functools.reduce(functools.partial(elementwise, _BINARY[node.op]), operands)
 
 
-def _check_divisor(divisor: Tensor) -> None:
-    if not divisor.is_float and divisor.array is not None and not divisor.array.all():
+def _aligned(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    """Before opset 7, broadcasting could start at any axis."""
+    if "axis" not in node.attrs:
+        return b
+    return b.reshape(*b.shape, *[1] * (a.rank - a.axis(node["axis"]) - b.rank))
+
+
+def _divisor(node: Node, divisor: Tensor) -> Tensor:
+    """Integers trap on 0 and -1, so a branch that is not taken divides by 1 instead."""
+    if divisor.is_float or (divisor.array is not None and (divisor.array > 0).all()):
+        return divisor
+    if node.taken:
+        return where(node.taken, divisor, 1)
+    if divisor.array is not None and not divisor.array.all():
         raise Error("it divides integers by zero")
+    return divisor
 
 
-@converts("Pow", since=7)
+@converts("Pow")
 def power(node: Node, x: Tensor, exponent: Tensor) -> Tensor:
+    exponent = _aligned(node, x, exponent)
     scalar = exponent.array is not None and exponent.size == 1 and exponent.rank <= x.rank
     if scalar and (count := exponent.value.item()) in (1, 2, 3):  # pow() does not vectorise
         return functools.reduce(operator.mul, [x] * int(count))
@@ -93,7 +106,7 @@ def power(node: Node, x: Tensor, exponent: Tensor) -> Tensor:
 
 @converts("Mod")
 def modulo(node: Node, a: Tensor, b: Tensor) -> Tensor:
-    _check_divisor(b)
+    b = _divisor(node, b)
     truncated = node["fmod"] or a.dtype.startswith("uint")
     return elementwise("mod", a, b) if truncated else arrays.floor_mod(a, b)
 
@@ -115,17 +128,18 @@ def is_inf(node: Node, x: Tensor) -> Tensor:
     return elementwise("logical_or", high, x < (-largest if node["detect_negative"] else -np.inf))
 
 
-@converts("Cast", since=6, exact_types=True)
+@converts("Cast", exact_types=True)
 def cast(node: Node, x: Tensor) -> Tensor:
-    return x.astype(supported(dtype_name(node["to"])))
+    to = node["to"] if node.version >= 6 else onnx.TensorProto.DataType.Value(node["to"])
+    return x.astype(supported(dtype_name(to)))
 
 
 @converts("BitCast", exact_types=True)
 def bit_cast(node: Node, x: Tensor) -> Tensor:
     dtype = supported(dtype_name(node["to"]))
-    if np.dtype(dtype).itemsize != np.dtype(x.dtype).itemsize or "bool" in (dtype, x.dtype):
+    if np.dtype(dtype).itemsize != np.dtype(x.dtype).itemsize:
         raise Unsupported(f"reading {x.dtype} as {dtype} is not supported")
-    return emit(relay.reinterpret, x, dtype)
+    return x.astype(dtype) if "bool" in (dtype, x.dtype) else emit(relay.reinterpret, x, dtype)
 
 
 @converts("CastLike", exact_types=True)

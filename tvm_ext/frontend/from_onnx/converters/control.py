@@ -1,13 +1,15 @@
 """Branches, loops, sequences and optionals. All are resolved at import, so the graph stays flat."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 
 from tvm_ext.frontend import arrays, limits
-from tvm_ext.frontend.from_onnx.node import Node, Value, converts, converts_plainly
+from tvm_ext.frontend.from_onnx.node import Node, Value, converts, converts_plainly, refuse_inputs
 from tvm_ext.ir.builder import (
     Tensor,
+    elementwise,
     where,
 )
 from tvm_ext.support.errors import Error, Unsupported
@@ -28,37 +30,53 @@ converts_plainly(
 def if_(node: Node, condition: Tensor) -> tuple[Value, ...]:
     """A condition that depends on the data selects between the results of both branches."""
     if condition.array is not None:
-        return tuple(node.run(node["then_branch" if condition.array.item() else "else_branch"], []))
-    results = []
-    for a, b in zip(
-        node.run(node["then_branch"], []), node.run(node["else_branch"], []), strict=True
-    ):
-        if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape):
-            raise Unsupported("branches whose results differ in shape are not supported")
-        results.append(where(condition.reshape(), a, b))
-    return tuple(results)
+        branch = node["then_branch" if condition.array.item() else "else_branch"]
+        return tuple(node.run(branch, [], None))
+    taken = condition.reshape()
+    then = node.run(node["then_branch"], [], taken)
+    otherwise = node.run(node["else_branch"], [], elementwise("logical_not", taken))
+    return tuple(_selected(taken, *pair) for pair in zip(then, otherwise, strict=True))
+
+
+def _selected(taken: Tensor, a: Any, b: Any) -> Any:
+    if a is b:
+        return a
+    if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
+        return [_selected(taken, *pair) for pair in zip(a, b, strict=True)]
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape):
+        raise Unsupported("a choice by the data between results of two shapes is not supported")
+    return where(taken, a, b)
 
 
 @converts("Loop", exact_types=True)
 def loop(
     node: Node, trips: Tensor | None = None, condition: Tensor | None = None, *initial: Value
 ) -> tuple[Value, ...]:
+    """Where the data may end it early, all its trips run, and the late ones change nothing."""
     state, scanned = list(initial), []
-    going: Value = condition or Tensor.of(True)
+    most = trips.array.item() if trips and trips.array is not None else None
+    going = condition or Tensor.of(True)
     for step in itertools.count():
-        if (trips and step >= _known(trips)) or (condition and not _known(going)):
+        is_over = condition and going.array is not None and not going.array.item()
+        if is_over or (most is not None and step >= most):
             break
+        taken = going.reshape() if condition and going.array is None else None
+        if most is None and (trips or taken):
+            raise Unsupported("a loop whose length depends on the data is not supported")
         limits.steps(step + 1)
-        going, *results = node.run(node["body"], [Tensor.of(step, "int64"), going, *state])
+        arguments = [Tensor.of(step, "int64"), going, *state]
+        again, *results = node.run(node["body"], arguments, taken)
+        (going,) = _tensors([again])
+        if taken:
+            if any(node.outputs[len(state) :]):
+                raise Unsupported(
+                    "collecting a number of results that the data set is not supported"
+                )
+            going = elementwise("logical_and", taken, going)
+            results = [_selected(taken, *pair) for pair in zip(results, state, strict=False)]
         state = results[: len(state)]
         scanned.append(results[len(state) :])
-    return *state, *(arrays.stack(_tensors(column), 0) for column in zip(*scanned, strict=True))
-
-
-def _known(value: Value) -> int:
-    if not isinstance(value, Tensor) or value.array is None:
-        raise Unsupported("a loop whose length depends on the data is not supported")
-    return value.array.item()
+    return *state, *(arrays.stack(_tensors(column), 0) for column in zip(*scanned, strict=False))
 
 
 def _tensors(values: tuple[Value, ...] | list[Value]) -> list[Tensor]:
@@ -68,22 +86,29 @@ def _tensors(values: tuple[Value, ...] | list[Value]) -> list[Tensor]:
     return tensors
 
 
-@converts("Scan", since=9, exact_types=True)
+@converts("Scan", exact_types=True)
 def scan(node: Node, *operands: Tensor) -> tuple[Value, ...]:
+    if node.version >= 9:
+        return _scan(node, "scan_input_directions", operands)
+    refuse_inputs(sequence_lens=operands[0])
+    batch = zip(*(arrays.unstack(x, 0) for x in operands[1:]), strict=True)
+    results = [_scan(node, "directions", entry) for entry in batch]
+    return tuple(arrays.stack(_tensors(column), 0) for column in zip(*results, strict=True))
+
+
+def _scan(node: Node, directions: str, operands: tuple[Tensor, ...]) -> tuple[Value, ...]:
     def setting(name: str, position: int) -> int:
         return node[name][position] if node.get(name) else 0
 
     carried = len(operands) - node["num_scan_inputs"]
     sources = [
-        arrays.unstack(x, setting("scan_input_axes", i))[
-            :: 1 - 2 * setting("scan_input_directions", i)
-        ]
+        arrays.unstack(x, setting("scan_input_axes", i))[:: 1 - 2 * setting(directions, i)]
         for i, x in enumerate(operands[carried:])
     ]
     state: list[Value] = list(operands[:carried])
     scanned = []
     for rows in zip(*sources, strict=True):
-        results = node.run(node["body"], [*state, *rows])
+        results = node.run(node["body"], [*state, *rows], None)
         state = results[:carried]
         scanned.append(results[carried:])
     return *state, *(

@@ -6,7 +6,7 @@ import numpy as np
 from tvm import relay
 
 from tvm_ext.frontend import arrays, limits
-from tvm_ext.frontend.from_onnx.node import Node, converts, converts_plainly
+from tvm_ext.frontend.from_onnx.node import RUNTIME_ONLY, Node, converts, converts_plainly
 from tvm_ext.frontend.from_onnx.storage import dtype_name
 from tvm_ext.ir.builder import (
     Tensor,
@@ -20,21 +20,29 @@ from tvm_ext.support.errors import Error, Unsupported
 converts_plainly(
     {
         "Identity": lambda value: value,
-        "Range": arrays.progression,
         "Size": lambda x: Tensor.of(x.size, "int64"),
     },
     exact_types=True,
 )
 
 
+_CONSTANT_DTYPES = {
+    **dict.fromkeys(("value", "sparse_value")),
+    **dict.fromkeys(("value_float", "value_floats"), "float32"),
+    **dict.fromkeys(("value_int", "value_ints"), "int64"),
+    **dict.fromkeys(("value_string", "value_strings"), "object"),
+}
+
+
 @converts("Constant")
 def constant(node: Node) -> Tensor:
     ((name, value),) = node.attrs.items()
-    if isinstance(value, Tensor):
-        return value
-    return Tensor.of(
-        value, {"float": "float32", "int": "int64"}.get(name[6:].rstrip("s"), "object")
-    )
+    return value if isinstance(value, Tensor) else Tensor.of(value, _CONSTANT_DTYPES[name])
+
+
+@converts("Range", "com.microsoft.Range", exact_types=True)
+def range_(node: Node, start: Tensor, limit: Tensor, delta: Tensor | None = None) -> Tensor:
+    return arrays.progression(start, limit, delta or start.like(1))
 
 
 @converts("ConstantOfShape")
@@ -58,11 +66,12 @@ def shape_of(node: Node, x: Tensor) -> Tensor:
     return Tensor.of(x.dims[kept], "int64")
 
 
-@converts("Dropout", since=7, exact_types=True)
+@converts("Dropout", exact_types=True)
 def dropout(
     node: Node, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    if training and training.value.item() and (ratio is None or ratio.value.item()):
+    is_training = training.value.item() if training else not node.get("is_test", 1)
+    if is_training and (ratio.value.item() if ratio else node.get("ratio", 0.5)):
         raise Unsupported("it is in training mode")
     kept = Tensor.of(1, "bool" if node.version >= 10 else x.dtype)
     return x, arrays.broadcast(kept, x.shape) if node.wants(1) else kept
@@ -89,7 +98,7 @@ def squeeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
     return arrays.squeeze(x, node.ints("axes", axes) or None)
 
 
-@converts("Unsqueeze")
+@converts("Unsqueeze", "com.microsoft.ExpandDims")
 def unsqueeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
     return arrays.unsqueeze(x, node.ints("axes", axes) or [])
 
@@ -99,20 +108,21 @@ def transpose(node: Node, x: Tensor) -> Tensor:
     return x.transpose(*node.get("perm", reversed(range(x.rank))))
 
 
-@converts("Concat", since=4)
+@converts("Concat")
 def concat(node: Node, *parts: Tensor) -> Tensor:
-    return arrays.concatenate(parts, node["axis"])
+    return arrays.concatenate(parts, node.get("axis", 1))
 
 
-@converts("Split", since=2)
+@converts("Split")
 def split(node: Node, x: Tensor, sizes: Tensor | None = None) -> tuple[Tensor, ...]:
-    extent, parts = x.shape[x.axis(node["axis"])], len(node.outputs)
+    axis = x.axis(node.get("axis", 0))
+    extent, parts = x.shape[axis], node.get("num_outputs", len(node.outputs))
     even = -(-extent // parts)
-    default = [max(min(even, extent - even * part), 0) for part in range(parts)]
-    return tuple(arrays.split(x, node.ints("split", sizes) or default, node["axis"]))
+    default = [max(min(even, extent - even * part), 0) for part in limits.steps(parts)]
+    return tuple(arrays.split(x, node.ints("split", sizes) or default, axis))
 
 
-@converts("Slice")
+@converts("Slice", f"{RUNTIME_ONLY}.DynamicSlice")
 def slice_(node: Node, x: Tensor, *operands: Tensor | None) -> Tensor:
     names = ("starts", "ends", "axes", "steps")
     starts, ends, axes, steps = map(node.ints, names, (*operands, None, None, None, None))
@@ -131,12 +141,15 @@ def expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
     return arrays.broadcast(x, shape.ints())
 
 
-@converts("Tile", since=6)
-def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
-    return arrays.tile(x, repeats.ints())
+@converts("Tile")
+def tile(node: Node, x: Tensor, repeats: Tensor, axis: Tensor | None = None) -> Tensor:
+    if axis is None:
+        return arrays.tile(x, repeats.ints())
+    counts = {x.axis(axis.ints()[0]): repeats.ints()[0]}  # version 1 repeats along one axis
+    return arrays.tile(x, [counts.get(number, 1) for number in range(x.rank)])
 
 
-@converts("Pad", since=2)
+@converts("Pad", "com.microsoft.Pad")
 def pad(
     node: Node,
     x: Tensor,
@@ -144,17 +157,20 @@ def pad(
     value: Tensor | None = None,
     axes: Tensor | None = None,
 ) -> Tensor:
-    amounts = node.ints("pads", pads) or []
+    amounts = node.ints("pads", pads) or node.get("paddings", [])
     padded = [x.axis(axis) for axis in axes.ints()] if axes else range(x.rank)
     before, after = amounts[: len(padded)], amounts[len(padded) :]
     pairs = dict(zip(padded, zip(before, after, strict=True), strict=True))
-    mode = node.choice("mode", {mode: mode for mode in ("constant", "reflect", "edge", "wrap")})
+    modes = {mode: mode for mode in ("constant", "reflect", "edge", "wrap")}
+    mode = node.choice("mode", modes, "constant")
     fill = value if value and value.size else node.get("value", 0)
     return arrays.pad(x, [pairs.get(axis, (0, 0)) for axis in range(x.rank)], fill, mode)
 
 
 @converts("Gather")
 def gather(node: Node, x: Tensor, indices: Tensor) -> Tensor:
+    if node.taken and indices.array is not None:  # the branch may guard just this lookup
+        indices = arrays.wrapped(indices, x.shape[x.axis(node["axis"])])
     return arrays.take(x, indices, node["axis"])
 
 
@@ -175,9 +191,9 @@ def space_to_depth(node: Node, x: Tensor) -> Tensor:
     return blocks.transpose(*order).reshape(batch, -1, height // block, width // block)
 
 
-@converts("Trilu")
+@converts("Trilu", "com.microsoft.Trilu")
 def trilu(node: Node, x: Tensor, k: Tensor | None = None) -> Tensor:
     rows, columns = (arrays.arange(extent) for extent in x.shape[-2:])
     diagonal = Tensor.of(rows[:, None]) + (k.reshape() if k else 0)
-    keep = "greater_equal" if node["upper"] else "less_equal"
+    keep = "greater_equal" if node.get("upper", 1) else "less_equal"
     return where(elementwise(keep, Tensor.of(columns), diagonal), x, 0)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tvm import relay
 
 from tvm_ext.frontend import arrays
-from tvm_ext.frontend.from_onnx.node import Node, converts
+from tvm_ext.frontend.from_onnx.node import RUNTIME_ONLY, Node, converts
 from tvm_ext.ir.builder import (
     Tensor,
     elementwise,
@@ -14,7 +14,7 @@ from tvm_ext.ir.builder import (
     emit_all,
     where,
 )
-from tvm_ext.support.errors import Error, Unsupported
+from tvm_ext.support.errors import Error
 
 
 def _hardmax(x: relay.Expr, axis: int, extent: int, dtype: str) -> relay.Expr:
@@ -36,12 +36,25 @@ def softmax(node: Node, x: Tensor) -> Tensor:
     return result if rows is x else result.reshape(*x.shape)
 
 
-@converts("BatchNormalization", since=6)
-def batch_normalization(node: Node, x: Tensor, *statistics: Tensor) -> Tensor:
-    if node.get("training_mode") or not node.get("spatial", 1):
-        raise Unsupported("it is in training mode, or not spatial")
-    operands = [operand.astype(x.dtype) for operand in statistics]
-    return emit_all(relay.nn.batch_norm, x, *operands, axis=x.axis(1), epsilon=node["epsilon"])[0]
+@converts("BatchNormalization")
+def batch_normalization(
+    node: Node, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor
+) -> Tensor | tuple[Tensor, ...]:
+    scale, bias, mean, variance = (y.astype(x.dtype) for y in (scale, bias, mean, variance))
+    epsilon = node["epsilon"]
+    if node.get("training_mode") or not node.get("is_test", 1):
+        axes, kept = [0, *range(2, x.rank)], node["momentum"]
+        result, batch_mean, _ = _standardized(x, axes, epsilon)
+        batch_variance = _mean((x - batch_mean) * (x - batch_mean), axes)
+        pairs = (mean, batch_mean), (variance, batch_variance)
+        running = (old * kept + new.reshape(-1) * (1 - kept) for old, new in pairs)
+        return result * scale.along(1, x) + bias.along(1, x), *running
+    if not node.get("spatial", 1) and scale.rank > 1:  # each pixel has statistics of its own
+        return (x - mean) * elementwise("rsqrt", variance + epsilon) * scale + bias
+    channels = x.reshape(-1, 1) if x.rank == 1 else x
+    operands = channels, scale, bias, mean, variance
+    result = emit_all(relay.nn.batch_norm, *operands, axis=1, epsilon=epsilon)[0]
+    return result if channels is x else result.reshape(-1)
 
 
 def _mean(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -56,23 +69,33 @@ def _standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tenso
     return centred * factor, mean, factor
 
 
-@converts("LayerNormalization")
+def layer_norm(x: Tensor, scale: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+    """Over the last axis, with a vector of scales."""
+    bias = bias or scale.like([0] * scale.size)
+    return emit(relay.nn.layer_norm, x, scale, bias, axis=-1, epsilon=epsilon)
+
+
+def _normalized_axes(node: Node, x: Tensor) -> range:
+    return range(x.axis(node.get("axis", -1)), x.rank)
+
+
+@converts("LayerNormalization", f"{RUNTIME_ONLY}.LayerNormalization")
 def layer_normalization(
     node: Node, x: Tensor, scale: Tensor, bias: Tensor | None = None
 ) -> Tensor | tuple[Tensor, ...]:
-    axis, epsilon = x.axis(node["axis"]), node["epsilon"]
+    axes, epsilon = _normalized_axes(node, x), node.get("epsilon", 1e-5)
     vectors = scale.dims == x.dims[-1:] == (bias or scale).dims
-    if axis == x.rank - 1 and vectors and not any(node.outputs[1:]):
-        bias = bias or scale.like([0] * scale.size)
-        return emit(relay.nn.layer_norm, x, scale, bias, axis=-1, epsilon=epsilon)
-    result, mean, factor = _standardized(x, range(axis, x.rank), epsilon)
+    if len(axes) == 1 and vectors and not any(node.outputs[1:]):
+        return layer_norm(x, scale, bias, epsilon)
+    result, mean, factor = _standardized(x, axes, epsilon)
     return (result * scale + bias if bias else result * scale), mean, factor
 
 
-@converts("RMSNormalization")
-def rms_normalization(node: Node, x: Tensor, scale: Tensor) -> Tensor:
-    power = _mean(x * x, range(x.axis(node["axis"]), x.rank))
-    return (x * elementwise("rsqrt", power + node["epsilon"])).astype(scale.dtype) * scale
+@converts("RMSNormalization", f"{RUNTIME_ONLY}.SimplifiedLayerNormalization")
+def rms_normalization(node: Node, x: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    power = _mean(x * x, _normalized_axes(node, x))
+    factor = elementwise("rsqrt", power + node.get("epsilon", 1e-5))
+    return (x * factor).astype(scale.dtype) * scale, factor
 
 
 @converts("InstanceNormalization")
@@ -94,10 +117,13 @@ def group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> T
     return scaled.reshape(*x.shape)
 
 
-@converts("MeanVarianceNormalization")
+@converts("MeanVarianceNormalization", f"{RUNTIME_ONLY}.MeanVarianceNormalization")
 def mean_variance_normalization(node: Node, x: Tensor) -> Tensor:
-    axes = [x.axis(axis) for axis in node["axes"] or range(x.rank)]
+    by_default = [0, 1, 2, 3] if node.get("across_channels") else [0, 2, 3]  # before opset 9
+    axes = [x.axis(axis) for axis in node.get("axes", by_default) or range(x.rank)]
     centred = x - _mean(x, axes)
+    if not node.get("normalize_variance", 1):
+        return centred
     return centred / (
         elementwise("sqrt", _mean(centred * centred, axes)) + node.get("epsilon", 1e-9)
     )

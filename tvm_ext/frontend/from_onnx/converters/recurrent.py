@@ -5,15 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tvm_ext.frontend import arrays
+from tvm_ext.frontend.from_onnx.converters.activations import activation
 from tvm_ext.frontend.from_onnx.node import Node, converts
 from tvm_ext.ir.builder import (
     Tensor,
-    elementwise,
     where,
 )
-from tvm_ext.support.errors import Unsupported
 
-_FUNCTIONS = {"relu": "nn.relu", "sigmoid": "sigmoid", "tanh": "tanh"}
 _DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
@@ -68,7 +66,7 @@ def _parts(x: Tensor, count: int, axis: int) -> list[Tensor]:
     return arrays.split(x, [x.shape[axis] // count] * count, axis)
 
 
-@converts("RNN", "GRU", "LSTM", since=7)
+@converts("RNN", "GRU", "LSTM")
 def recurrent(node: Node, x: Tensor, *operands: Tensor | None) -> tuple[Tensor, ...]:
     weights, recurrents, biases, lengths, *initial, peepholes = (*operands, *[None] * 7)[:7]
     backwards, batch_first = node.choice("direction", _BACKWARDS), bool(node.get("layout"))
@@ -76,6 +74,7 @@ def recurrent(node: Node, x: Tensor, *operands: Tensor | None) -> tuple[Tensor, 
     initial = [s.moveaxis(0, 1) if s and batch_first else s for s in initial]
 
     outputs, finals = [], []
+    functions, each = _functions(node), len(_DEFAULTS[node.op])
     for direction, backward in enumerate(backwards):
         weight, again, bias, peephole, *state = (
             part and arrays.unstack(part, 0)[direction]
@@ -89,7 +88,7 @@ def recurrent(node: Node, x: Tensor, *operands: Tensor | None) -> tuple[Tensor, 
         )
         assert weight and again
         input_bias, recurrent_bias = _parts(bias, 2, 0) if bias else (None, None)
-        cell = _Cell(node, _functions(node, direction), again, recurrent_bias, peephole)
+        cell = _Cell(node, functions[direction * each :], again, recurrent_bias, peephole)
         zeros = arrays.broadcast(x.like(0), (x.shape[1], again.shape[1]))
         rows = arrays.unstack(arrays.dense(x, weight, input_bias), 0)
         step = getattr(cell, node.op.lower())
@@ -121,10 +120,12 @@ def _run(
     return arrays.stack([outputs[time] for time in sorted(outputs)], 0), state
 
 
-def _functions(node: Node, direction: int) -> list[Callable[[Tensor], Tensor]]:
-    count = len(_DEFAULTS[node.op])
-    stated = node.get("activations") or _DEFAULTS[node.op] * 2
-    names = [name.lower() for name in stated[direction * count :][:count]]
-    if unknown := [name for name in names if name not in _FUNCTIONS]:
-        raise Unsupported(f"the activation {unknown[0]} is not supported")
-    return [functools.partial(elementwise, _FUNCTIONS[name]) for name in names]
+def _functions(node: Node) -> list[Callable[[Tensor], Tensor]]:
+    """Those of all directions. One that has an alpha or a beta takes the next from its list."""
+    stated = [iter(node.get(name, ())) for name in ("activation_alpha", "activation_beta")]
+    functions: list[Callable[[Tensor], Tensor]] = []
+    for name in node.get("activations") or _DEFAULTS[node.op] * 2:
+        function = activation(name)
+        parameters = [next(*pair) for pair in zip(stated, function.defaults, strict=False)]
+        functions.append(functools.partial(function, node, parameters))
+    return functions

@@ -1,5 +1,6 @@
 """Resize and Upsample. Where each output pixel reads from is worked out at import."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -15,11 +16,19 @@ from tvm_ext.ir.builder import (
 )
 from tvm_ext.support.errors import Error, Unsupported
 
+_TIE = np.float32(1e-6)  # ONNX Runtime takes a coordinate this near to a half for one
+
+
+def _rounded(at: np.ndarray, at_ties: np.ufunc) -> np.ndarray:
+    fraction = at - np.floor(at)
+    return np.where(abs(fraction - np.float32(0.5)) <= _TIE, at_ties(at), np.rint(at))
+
+
 _ROUNDINGS = {
     "ceil": np.ceil,
     "floor": np.floor,
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
+    "round_prefer_ceil": functools.partial(_rounded, at_ties=np.ceil),
+    "round_prefer_floor": functools.partial(_rounded, at_ties=np.floor),
 }
 _MODE = "coordinate_transformation_mode"
 
@@ -32,29 +41,45 @@ class _Axis:
     region: tuple[float, float] = (0, 1)
 
     def sources(self, node: Node) -> np.ndarray:
-        at, (start, end) = arrays.arange(self.new), self.region
-        centres, span = (at + 0.5) / self.scale - 0.5, self.old * self.scale
-        aligned = at * (self.old - 1) / (self.new - 1) if self.new > 1 else at * 0.0
-        cropped = aligned * (end - start) + start * (self.old - 1)
+        """In ONNX Runtime's precision and order of operations: the last bit can pick the pixel."""
+        old, new, scale, start, end, one, half = np.array(
+            [self.old, self.new, self.scale, *self.region, 1, 0.5], "float32"
+        )
+        at = arrays.arange(self.new).astype("float32")
+        centres = (at + half) / scale
+        if self.new > 1:
+            aligned = at * (old - one) / (new - one)
+            cropped = start * (old - one) + at * (end - start) * (old - one) / (new - one)
+        else:
+            aligned, cropped = at, at + half * (start + end) * (old - one)
+        shift = old * half * (one - new / (scale * old))
         options = {
             "align_corners": aligned,
-            "asymmetric": at / self.scale,
-            "half_pixel": centres,
-            "half_pixel_symmetric": centres + self.old / 2 * (1 - self.new / span),
-            "pytorch_half_pixel": centres if self.new > 1 else aligned,
-            "tf_crop_and_resize": cropped + (self.new == 1) * (end - start) * (self.old - 1) / 2,
-            "tf_half_pixel_for_nn": centres + 0.5,
+            "asymmetric": at / scale,
+            "half_pixel": centres - half,
+            "half_pixel_symmetric": shift + (at.astype("float64") + 0.5) / scale - 0.5,
+            "pytorch_half_pixel": centres - half if self.new > 1 else at,
+            "tf_crop_and_resize": cropped,
+            "tf_half_pixel_for_nn": centres,
         }
-        # Without the rounding, an error in the last bit would move a pixel across a boundary.
-        return node.choice(_MODE, options, "asymmetric").round(9)
+        return node.choice(_MODE, options, "asymmetric").astype("float32")
 
 
 @converts("Resize", "Upsample", since=7)
-def resize(node: Node, x: Tensor, *operands: Tensor | None) -> Tensor:
-    given = [operand if operand and operand.size else None for operand in operands]
-    roi, scales, sizes = (*([None] if node.version < 11 else []), *given, None, None, None)[:3]
-    axes = _axes(node, x, roi, scales, sizes)
-    limits.check_shape([axes[a].new if a in axes else n for a, n in enumerate(x.shape)])
+def resize(
+    node: Node,
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
+) -> Tensor:
+    if node.version < 11:
+        roi, scales = None, roi
+    axes = _axes(node, x, *(y if y and y.size else None for y in (roi, scales, sizes)))
+    shape = [axes[a].new if a in axes else n for a, n in enumerate(x.shape)]
+    limits.check_shape(shape)
+    if 0 in shape:
+        return Tensor.of(np.zeros(shape, x.dtype))
     method = node.choice("mode", {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2})
     if method == 0:
         result = resampling.nearest(x, {a: _nearest(node, axis) for a, axis in axes.items()})
@@ -79,25 +104,23 @@ def _axes(
 ) -> dict[int, _Axis]:
     """The axes that change."""
     numbers = [x.axis(axis) for axis in node.get("axes") or range(x.rank)]
-    old = np.array([x.shape[axis] for axis in numbers])
+    old = np.array([x.shape[axis] for axis in numbers], "float32")
     cropping = roi is not None and node.get(_MODE) == "tf_crop_and_resize"
     regions = roi.value.reshape(2, -1).T.tolist() if roi and cropping else [(0, 1)] * len(old)
     if sizes is None:
         factors = np.array(scales.value if scales else node["scales"], "float32")
-        new = np.floor(old.astype("float32") * factors)
+        new = np.floor(old * factors)
     else:
-        new, factors = sizes.value, sizes.value / old
+        new, factors = sizes.value, sizes.value.astype("float32") / old
         policies = {"stretch": None, "not_larger": min, "not_smaller": max}
         if pick := node.choice("keep_aspect_ratio_policy", policies, "stretch"):
             factors = np.full(len(old), pick(factors))
-            new = np.floor(old * factors + 0.5)
-    if not (new >= 1).all():
-        raise Error(f"it cannot resize {old.tolist()} to {new.tolist()}")
+            new = np.floor((old * factors).astype("float64") + 0.5)
+    if not (new >= 0).all():
+        raise Error(f"it cannot resize {x.shape} to {new.tolist()}")
     axes = {
-        number: _Axis(int(before), int(after), float(factor), (start, end))
-        for number, before, after, factor, (start, end) in zip(
-            numbers, old, new, factors, regions, strict=True
-        )
+        number: _Axis(x.shape[number], int(after), float(factor), (start, end))
+        for number, after, factor, (start, end) in zip(numbers, new, factors, regions, strict=True)
     }
     return {n: a for n, a in axes.items() if a != _Axis(a.old, a.old, 1)}
 
