@@ -20,7 +20,7 @@ PUBLIC = {
             "memory_limit_bytes=None, executor=None, runtime=None, "
             "mod_name='default')"
         ),
-        "load": ("(path, *, shapes=None)"),
+        "load": ("(path, *, shapes=None, signature=None)"),
         "optimize": ("(mod, target=None, *, params=None, backends=(), records=None)"),
         "transform": None,
         "tune": (

@@ -258,7 +258,7 @@ def test_prelu_keeps_its_small_alpha_and_its_name(tmp_path):
 def test_one_error_lists_all_unsupported_operators(tmp_path):
     m = Writer()
     x = m.input((4,))
-    for name in ("FlexErf", "RELU", "WHILE", "MyLayer", "WHILE"):
+    for name in ("FlexErf", "RELU", "UNIQUE", "MyLayer", "UNIQUE"):
         x = m.op(name, [x])
-    with pytest.raises(tvm_ext.Error, match=r": FlexErf \(custom\), MyLayer \(custom\), WHILE\. "):
+    with pytest.raises(tvm_ext.Error, match=r": FlexErf \(custom\), MyLayer \(custom\), UNIQUE\. "):
         tvm_ext.load(m.save(tmp_path))

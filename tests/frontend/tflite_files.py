@@ -1,5 +1,7 @@
 """Writing small TFLite models with LiteRT's own schema, and running them in LiteRT."""
 
+import contextlib
+
 import flatbuffers
 import numpy as np
 import tvm
@@ -22,10 +24,31 @@ class Writer:
 
     def __init__(self, seed=0):
         self.rng = np.random.default_rng(seed)
-        self.graph = schema.SubGraphT(tensors=[], inputs=[], outputs=[], operators=[])
         self.model = schema.ModelT(
-            version=3, operatorCodes=[], subgraphs=[self.graph], buffers=[schema.BufferT()]
+            version=3, operatorCodes=[], subgraphs=[], buffers=[schema.BufferT()], signatureDefs=[]
         )
+        self.subgraph()
+
+    def subgraph(self):
+        """Go on in a new subgraph, and return its number."""
+        self.graph = schema.SubGraphT(tensors=[], inputs=[], outputs=[], operators=[])
+        self.model.subgraphs.append(self.graph)
+        return len(self.model.subgraphs) - 1
+
+    @contextlib.contextmanager
+    def callee(self):
+        caller = self.graph
+        yield self.subgraph()
+        self.graph = caller
+
+    def sign(self, key):
+        """Give the present subgraph a signature. Its names sort against the tensors' order."""
+        ports = [
+            [schema.TensorMapT(f"p{99 - i}", i) for i in reversed(side)]
+            for side in (self.graph.inputs, self.graph.outputs)
+        ]
+        number = self.model.subgraphs.index(self.graph)
+        self.model.signatureDefs.append(schema.SignatureDefT(*ports, key, number))
 
     def tensor(self, shape, dtype="float32", grid=None, name=None, **fields):
         index = len(self.graph.tensors)
@@ -67,12 +90,15 @@ class Writer:
         op = schema.OperatorT(len(self.model.operatorCodes) - 1, inputs, outputs)
         if custom:
             op.customOptions = list(options or b"")
+        elif hasattr(schema.BuiltinOptions2, f"{options}Options"):
+            op.builtinOptions2Type = getattr(schema.BuiltinOptions2, f"{options}Options")
+            op.builtinOptions2 = getattr(schema, f"{options}OptionsT")(**fields)
         elif options:
             op.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")
             op.builtinOptions = getattr(schema, f"{options}OptionsT")(**fields)
         self.graph.operators.append(op)
         self.graph.outputs.extend(outputs)
-        return outputs[0]
+        return outputs[0] if outputs else None
 
     def content(self):
         builder = flatbuffers.Builder()

@@ -10,11 +10,13 @@ from tvm_ext.ir.modules import Arrays
 from tvm_ext.support.errors import Error, import_extra
 
 
-def run_peer(path: Path, inputs: Arrays) -> tuple[str, list[np.ndarray]]:
+def run_peer(
+    path: Path, inputs: Arrays, signature: str | None = None
+) -> tuple[str, list[np.ndarray]]:
     """The name of the runtime for this file's format, and its outputs."""
     found = identify(content := path.read_bytes())
     if found is Format.TFLITE:
-        return "LiteRT", run_litert(content, inputs)
+        return "LiteRT", run_litert(content, inputs, signature=signature)
     if found is Format.ONNX:
         return "ONNX Runtime", run_onnx_runtime(path, inputs)
     raise Error(f"{path}: only ONNX and TFLite models have a runtime of their own.")
@@ -31,14 +33,27 @@ def run_onnx_runtime(path: Path, inputs: Arrays) -> list[np.ndarray]:
     return [np.asarray(output) for output in session.run(None, dict(inputs))]
 
 
-def run_litert(model: bytes, inputs: Arrays, kernels: str = "BUILTIN_REF") -> list[np.ndarray]:
+def run_litert(
+    model: bytes, inputs: Arrays, kernels: str = "BUILTIN_REF", signature: str | None = None
+) -> list[np.ndarray]:
     """Inputs go by their order, since names may be empty or repeat. `kernels` names a resolver."""
+    from tvm_ext.frontend.from_tflite.storage import Model  # slow to import
+
     litert = import_extra(
         "ai_edge_litert.interpreter", extra="peers", purpose="Running a TFLite model as it is"
     )
     interpreter = litert.Interpreter(
         model_content=model, experimental_op_resolver_type=litert.OpResolverType[kernels]
     )
+    stored = Model(model)
+    if (key := stored.entry_point(signature)) is not None and stored.signatures[key].subgraph:
+        entry = stored.signatures[key]
+        graph = stored.subgraph(entry.subgraph)
+        names = [entry.inputs[slot.index] for slot in graph.inputs]
+        outputs = interpreter.get_signature_runner(key)(
+            **dict(zip(names, inputs.values(), strict=True))
+        )
+        return [outputs[entry.outputs[slot.index]] for slot in graph.outputs]
     slots = [detail["index"] for detail in interpreter.get_input_details()]
     for slot, array in zip(slots, inputs.values(), strict=True):
         interpreter.resize_tensor_input(slot, array.shape)

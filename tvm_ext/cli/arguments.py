@@ -31,10 +31,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             sub.add_argument(flag, **_FLAGS[flag])
         return sub
 
+    reading = ("--shape", "--signature")
     building = ("--target", "--backend", "--records", "--memory-limit", "--report", "--dump")
     timing = ("--threads", "--seconds")
 
-    sub = command("compile", "compile a model to a library", "--shape", *building, "--input")
+    sub = command("compile", "compile a model to a library", *reading, *building, "--input")
     sub.add_argument("model", type=_path, metavar="MODEL", help=_MODEL)
     sub.add_argument(
         "-o", "--output", type=_path, required=True, metavar="FILE", help=".so or .tar"
@@ -48,11 +49,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     sub.add_argument("--input", **_FLAGS["--input"])
     sub.add_argument("-o", "--output", type=_path, metavar="FILE", help=".npz, or .npy for one")
 
-    sub = command("bench", "time a model or a library", "--shape", *building, "--input", *timing)
+    sub = command("bench", "time a model or a library", *reading, *building, "--input", *timing)
     sub.add_argument("model", type=_path, metavar="FILE", help=f"{_MODEL}, or a library")
     sub.add_argument("--stock", action="store_true", help="also build and time it with stock TVM")
 
-    sub = command("tune", "measure kernel choices into a records file", "--shape", "--target")
+    sub = command("tune", "measure kernel choices into a records file", *reading, "--target")
     sub.add_argument("model", type=_path, metavar="MODEL", help=_MODEL)
     sub.add_argument("--records", type=_path, required=True, metavar="FILE", help="appended to")
     sub.add_argument("--seconds", type=_seconds, default=300, help="the budget (default: 300)")
@@ -113,6 +114,7 @@ def _repeatable(metavar: str, text: str) -> dict:
 _FLAGS: dict[str, dict] = {
     "--target": {"help": 'such as "llvm -mcpu=haswell" (default: the CPU of this machine)'},
     "--shape": _repeatable("NAME=1,3,224,224", "fix the free dimensions of an input"),
+    "--signature": {"metavar": "NAME", "help": "of a TFLite file (default: serving_default)"},
     "--backend": _repeatable("NAME", "offload to dnnl or ethos-u, the first named first"),
     "--input": _repeatable("[NAME=]FILE", "input values, from a .npy or .npz file"),
     "--records": {"type": _path, "metavar": "FILE", "help": "use what tvm-ext tune measured"},

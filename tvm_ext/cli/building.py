@@ -49,7 +49,7 @@ def load_model(options: Namespace, terminal: Terminal) -> tvm.IRModule:
         if shapes.setdefault(name, shape) != shape:
             raise Error(f'--shape gives input "{name}" two shapes. Keep one.')
     with terminal.step(f"Reading {options.model.name}"):
-        return load(options.model, shapes=shapes)[0]
+        return load(options.model, shapes=shapes, signature=options.signature)[0]
 
 
 def check_outputs(options: Namespace, *reads: Path | None) -> None:

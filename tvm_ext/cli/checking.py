@@ -26,11 +26,15 @@ _ROUNDED_TOLERANCE = 5e-2
 
 
 def check(
-    outputs: Sequence[np.ndarray], inputs: Mapping[str, np.ndarray], mod: tvm.IRModule, path: Path
+    outputs: Sequence[np.ndarray],
+    inputs: Mapping[str, np.ndarray],
+    mod: tvm.IRModule,
+    path: Path,
+    signature: str | None = None,
 ) -> str:
     """A sentence on how the outputs compare with the reference's; `Mismatch` if they differ."""
     try:
-        name, expected = _reference(inputs, mod, path)
+        name, expected = _reference(inputs, mod, path, signature)
     except Error as refusal:
         return f"Not checked: no reference runs this model ({refusal})"
     if proves_nothing(expected):
@@ -43,10 +47,10 @@ def check(
 
 
 def _reference(
-    inputs: Mapping[str, np.ndarray], mod: tvm.IRModule, path: Path
+    inputs: Mapping[str, np.ndarray], mod: tvm.IRModule, path: Path, signature: str | None
 ) -> tuple[str, list[np.ndarray]]:
     with contextlib.suppress(Exception):  # not installed, or it lacks an operator
-        return run_peer(path, inputs)
+        return run_peer(path, inputs, signature)
     return "unoptimised TVM", evaluate(mod, inputs)
 
 

@@ -20,7 +20,10 @@ _RENDERER = threading.RLock()  # TVM has one for the whole process
 
 
 def load(
-    path: str | os.PathLike[str], *, shapes: Mapping[str, Sequence[int]] | None = None
+    path: str | os.PathLike[str],
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    signature: str | None = None,
 ) -> tuple[tvm.IRModule, dict[str, tvm.nd.NDArray]]:
     """Read a model as `(mod, params)`.
 
@@ -30,14 +33,18 @@ def load(
     Args:
         path: An ONNX, TFLite or Relay text file, whatever its name.
         shapes: Shapes by input name, which fix free dimensions.
+        signature: Which entry point of a TFLite file to read. The default is its only one, or
+            else "serving_default".
     """
     if not isinstance(path, str | os.PathLike):
         raise Error(f"expected the path of a model, got {type(path).__name__}. Save it to a file.")
     if not isinstance(shapes, Mapping | None):
         raise Error('shapes must map names to shapes, as in shapes={"input": (1, 3, 224, 224)}.')
+    if not isinstance(signature, str | None):
+        raise Error('signature must be a name, as in signature="serving_default".')
     try:
         with stock.quiet_and_offline(), _diagnostics_raised(), np.errstate(all="ignore"):
-            return relay.transform.InferType()(_read(Path(path), shapes or {})), {}
+            return relay.transform.InferType()(_read(Path(path), shapes or {}, signature)), {}
     except Exception as error:
         # Names come from the file, and must not steer the terminal.
         message = "".join(c if c.isprintable() else "?" for c in _explained(error, bool(shapes)))
@@ -64,9 +71,11 @@ def _explained(error: Exception, has_shapes: bool) -> str:
     return f"{fact}. The file seems damaged; {again}."
 
 
-def _read(path: Path, shapes: Mapping[str, Sequence[int]]) -> tvm.IRModule:
+def _read(path: Path, shapes: Mapping[str, Sequence[int]], signature: str | None) -> tvm.IRModule:
     content = _content(path)
     file_format = identify(content)
+    if signature is not None and file_format is not Format.TFLITE:
+        raise Refusal("only TFLite models have signatures. Leave the signature out.")
     # Each importer is imported late: it takes a noticeable time, and most runs need only one.
     if file_format is Format.ONNX:
         from tvm_ext.frontend import from_onnx
@@ -77,7 +86,7 @@ def _read(path: Path, shapes: Mapping[str, Sequence[int]]) -> tvm.IRModule:
     if file_format is Format.TFLITE:
         from tvm_ext.frontend import from_tflite
 
-        return tvm.IRModule({"main": from_tflite.convert(content, shapes)})
+        return tvm.IRModule({"main": from_tflite.convert(content, shapes, signature)})
     from tvm_ext.frontend import relay_text
 
     return relay_text.convert(content, shapes)

@@ -19,7 +19,16 @@ from tvm_ext.support.errors import Error
 from tvm_ext.support.target import resolve_target
 from tvm_ext.support.text import spell_bytes, spell_seconds
 
-_FOR_MODELS = ("target", "shape", "backend", "records", "memory_limit", "dump", "stock")
+_FOR_MODELS = (
+    "target",
+    "shape",
+    "signature",
+    "backend",
+    "records",
+    "memory_limit",
+    "dump",
+    "stock",
+)
 
 
 def run(options: Namespace, terminal: Terminal) -> None:

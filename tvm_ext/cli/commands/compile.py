@@ -43,7 +43,8 @@ def run(options: Namespace, terminal: Terminal) -> None:
                 library = Library.load(exported) if linker else Library(built.library.module)
                 inputs = random_inputs(mod, given=given, as_indices=True)
                 try:
-                    verdict = check(library.run(inputs), inputs, mod, options.model)
+                    outputs = library.run(inputs)
+                    verdict = check(outputs, inputs, mod, options.model, options.signature)
                 except Mismatch as error:
                     raise Error(
                         f"{options.model}: {error} Nothing was written. If random inputs do not "

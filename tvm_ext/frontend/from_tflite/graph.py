@@ -8,43 +8,90 @@ from tvm import relay
 from tvm_ext.frontend import limits, shapes
 from tvm_ext.frontend.building import function, layer, model_input
 from tvm_ext.frontend.errors import refuse_operators
-from tvm_ext.frontend.from_tflite import scales
-from tvm_ext.frontend.from_tflite.converters import QUANTIZED, REAL, SELECTING
-from tvm_ext.frontend.from_tflite.storage import Model, Operator, Slot
-from tvm_ext.ir.builder import (
-    Tensor,
-)
+from tvm_ext.frontend.from_tflite import hybrid, scales
+from tvm_ext.frontend.from_tflite.converters import CONTROL, QUANTIZED, REAL, SELECTING
+from tvm_ext.frontend.from_tflite.storage import Model, Operator, Slot, Subgraph
+from tvm_ext.frontend.from_tflite.variables import Variables
+from tvm_ext.ir.builder import Tensor, supported
 from tvm_ext.ir.quantization import Arithmetic, with_arithmetic
 from tvm_ext.support.errors import Error, Unsupported
 
 
-def convert(content: bytes, given: Mapping[str, Sequence[int]]) -> relay.Function:
+def convert(
+    content: bytes, given: Mapping[str, Sequence[int]], signature: str | None = None
+) -> relay.Function:
     model = Model(content)
-    refuse_operators(name for name in model.operator_names if name not in REAL | SELECTING)
-    declared = {slot.name: _declared(slot, resized=slot.name in given) for slot in model.inputs}
-    if len(declared) != len(model.inputs):
+    key = model.entry_point(signature)
+    graph = model.subgraph(0 if key is None else model.signatures[key].subgraph)
+    declared = {slot.name: _declared(slot, resized=slot.name in given) for slot in graph.inputs}
+    _refuse_unknown(graph)
+    if len(declared) != len(graph.inputs):
         raise Unsupported("two inputs have the same name, which is not supported")
-    values = {
-        slot: model_input(slot.name, shape, slot.dtype)
-        for slot, shape in zip(model.inputs, shapes.resolve(declared, given), strict=True)
-    }
-    inputs = list(values.values())
+    inputs = [
+        model_input(slot.name, shape, slot.dtype)
+        for slot, shape in zip(graph.inputs, shapes.resolve(declared, given), strict=True)
+    ]
+    for slot in graph.outputs:
+        supported(slot.dtype)
+    walk = _Walk(model)
+    main = function(inputs, walk.through(graph, inputs))
+    return with_arithmetic(main, Arithmetic.LITERT) if walk.met_scales else main
 
-    def value(slot: Slot) -> Tensor:
-        if slot not in values:
-            values[slot] = _stored(slot)
-        return values[slot]
 
-    for op in model.operators():
-        with layer(op.outputs[0].name, op.name):
-            results = _apply(op, [value(slot) if slot else None for slot in op.inputs])
-            for slot, result in zip(op.outputs, results, strict=True):
-                if result.dtype != slot.dtype:
-                    raise Unsupported(f"a {slot.dtype} result from these operands is not supported")
-                values[slot] = result
-    main = function(inputs, [value(slot) for slot in model.outputs])
-    quantized = any(slot.quantization for slot in values)
-    return with_arithmetic(main, Arithmetic.LITERT) if quantized else main
+class _Walk:
+    """One conversion of a model. Subgraphs are inlined where they are called."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._nesting, self._layers = model, 0, 0
+        self.variables = Variables()
+        self.met_scales = False
+
+    def run(self, subgraph: int, inputs: Sequence[Tensor]) -> list[Tensor]:
+        if self._nesting >= limits.NESTING:
+            raise Unsupported(f"subgraphs are nested over {limits.NESTING} deep")
+        _refuse_unknown(graph := self._model.subgraph(subgraph))
+        self._nesting += 1
+        results = self.through(graph, inputs)
+        self._nesting -= 1
+        return results
+
+    def through(self, graph: Subgraph, inputs: Sequence[Tensor]) -> list[Tensor]:
+        self._layers += len(graph.operator_names)
+        if self._layers > limits.LAYERS:
+            raise Unsupported(f"the model has over {limits.LAYERS:,} layers")
+        values = dict(zip(graph.inputs, inputs, strict=True))
+
+        def value(slot: Slot) -> Tensor:
+            if slot not in values:
+                values[slot] = _stored(slot)
+            return values[slot]
+
+        for op in map(hybrid.with_signed_weights, graph.operators()):
+            with layer(op.outputs[0].name if op.outputs else op.name, op.name):
+                values |= self._layer(op, [value(slot) if slot else None for slot in op.inputs])
+        results = [value(slot) for slot in graph.outputs]
+        self.met_scales |= any(slot.quantization for slot in values)
+        return results
+
+    def _layer(self, op: Operator, inputs: list[Tensor | None]) -> dict[Slot, Tensor]:
+        results = CONTROL[op.name](op, self, *inputs) if op.name in CONTROL else _apply(op, inputs)
+        op.options.refuse_unread()
+        written = dict(zip(_written(op, results), results, strict=True))
+        for slot, result in written.items():
+            if result.dtype != slot.held_as:
+                raise Unsupported(f"a {slot.dtype} result from these operands is not supported")
+        return written
+
+
+def _refuse_unknown(graph: Subgraph) -> None:
+    known = CONTROL | REAL | SELECTING
+    refuse_operators(name for name in graph.operator_names if name not in known)
+
+
+def _written(op: Operator, results: Sequence[Tensor]) -> Sequence[Slot]:
+    """A recurrent layer gives the new values of its states after its outputs."""
+    states = [slot for slot in op.inputs if slot and slot.is_state]
+    return (*op.outputs, *states) if len(results) > len(op.outputs) else op.outputs
 
 
 def _declared(slot: Slot, *, resized: bool) -> shapes.Declared:
@@ -66,20 +113,19 @@ def _stored(slot: Slot) -> Tensor:
 
 
 def _apply(op: Operator, inputs: list[Tensor | None]) -> Sequence[Tensor]:
-    slots = [slot for slot in (*op.inputs, *op.outputs) if slot]
-    found = [slot.quantization for slot in slots if slot.quantization]
-    if found and op.name in QUANTIZED and (result := QUANTIZED[op.name](op, *inputs)):
+    has_scales = any(slot and slot.quantization for slot in (*op.inputs, *op.outputs))
+    if has_scales and op.name in QUANTIZED and (result := QUANTIZED[op.name](op, *inputs)):
         return _listed(result)
-    if op.name in SELECTING and all(found[0].same_as(other) for other in found):
+    if op.name in SELECTING:
         return _listed(SELECTING[op.name](op, *inputs))
     reals = [
         scales.dequantize(x, slot) if x and slot and slot.quantization else x
         for x, slot in zip(inputs, op.inputs, strict=True)
     ]
-    results = _listed((REAL | SELECTING)[op.name](op, *reals))
+    results = _listed(REAL[op.name](op, *reals))
     return [
         scales.quantize(x, slot) if slot.quantization and x.is_float else x
-        for x, slot in zip(results, op.outputs, strict=True)
+        for x, slot in zip(results, _written(op, results), strict=True)
     ]
 
 

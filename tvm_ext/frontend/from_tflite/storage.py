@@ -9,16 +9,17 @@ import numpy as np
 import tflite
 
 from tvm_ext.frontend import limits
+from tvm_ext.frontend.errors import Refusal
+from tvm_ext.frontend.from_tflite.options import Options, names_in, refuse_newer_fields
 from tvm_ext.ir.builder import supported
 from tvm_ext.support.errors import Error, Unsupported
 
-
-def _names(enumeration: type) -> dict[int, str]:
-    return {code: name for name, code in vars(enumeration).items() if isinstance(code, int)}
-
-
-_OPERATORS, _OPTIONS = _names(tflite.BuiltinOperator), _names(tflite.BuiltinOptions)
-_DTYPES = {code: name.lower() for code, name in _names(tflite.TensorType).items()}
+_OPERATORS = names_in(tflite.BuiltinOperator)
+_DTYPES = {code: name.lower() for code, name in names_in(tflite.TensorType).items()}
+_DTYPES |= {19: "int2", 20: "uint4"}  # newer than the `tflite` package
+_PACKED = {"int2": ("int8", 2), "int4": ("int8", 4), "uint4": ("uint8", 4)}  # widened, and bits
+# A complex number is the bits of its two parts, so operators that move values need not know.
+_HELD_AS = {"complex64": "uint64", "resource": "int32"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,10 +27,6 @@ class Quantization:
     scale: np.ndarray  # float32: a scalar, or one an entry of `axis`
     zero_point: np.ndarray  # int32, likewise
     axis: int
-
-    def same_as(self, other: "Quantization") -> bool:
-        equal_scales = np.array_equal(self.scale, other.scale)
-        return equal_scales and np.array_equal(self.zero_point, other.zero_point)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +42,11 @@ class Slot:
     data: np.ndarray | None
     is_state: bool
     table: tflite.Tensor
+
+    @property
+    def held_as(self) -> str:
+        """The dtype of its value in Relay."""
+        return _HELD_AS.get(self.dtype, self.dtype)
 
     @property
     def scale(self) -> np.ndarray:
@@ -67,6 +69,8 @@ class Operator:
     inputs: tuple[Slot | None, ...]
     outputs: tuple[Slot, ...]
     intermediates: tuple[Slot, ...]
+    options: Options
+    custom_options: bytes
     table: tflite.Operator
 
     def operand(self, position: int) -> Slot:
@@ -76,33 +80,56 @@ class Operator:
 
     def option(self, name: str, default: Any = 0) -> Any:
         """A field of the operator's options, by its name in the schema's accessors."""
-        table = self.table.BuiltinOptions()
-        if table is None or not self.table.BuiltinOptionsType():
-            return default
-        options = getattr(tflite, _OPTIONS[self.table.BuiltinOptionsType()])()
-        options.Init(table.Bytes, table.Pos)
-        if hasattr(options, f"{name}AsNumpy"):
-            return _integers(getattr(options, f"{name}AsNumpy")())
-        return getattr(options, name)() if hasattr(options, name) else default
+        return self.options.get(name, default)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """An entry point. Its names of tensors go by their indices in its subgraph."""
+
+    subgraph: int
+    inputs: dict[int, str]
+    outputs: dict[int, str]
 
 
 class Model:
-    """The main subgraph of a file."""
-
     def __init__(self, content: bytes) -> None:
-        self._content = content
+        self.content = content
         self.table = tflite.Model.GetRootAs(content)
         if self.table.Version() != 3:
             raise Unsupported(
                 f"version {self.table.Version()} of the TFLite schema is not supported"
             )
-        self._graph = _entry(self.table, "Subgraphs", 0)
+        self.subgraph = functools.cache(functools.partial(Subgraph, self))
+        self.signatures = {
+            _text(entry.SignatureKey()): Signature(
+                entry.SubgraphIndex(), _ports(entry, "Inputs"), _ports(entry, "Outputs")
+            )
+            for entry in _entries(self.table, "SignatureDefs")
+        }
+
+    def entry_point(self, signature: str | None) -> str | None:
+        """The signature to run. A file that has none runs its first subgraph."""
+        keys = ", ".join(f'"{key}"' for key in self.signatures) or "none"
+        if signature is not None and signature not in self.signatures:
+            raise Refusal(f'the model has no signature "{signature}". Its signatures are: {keys}.')
+        if signature is not None or len(self.signatures) < 2:
+            return next(iter(self.signatures), None) if signature is None else signature
+        if "serving_default" not in self.signatures:
+            raise Refusal(
+                f"the model has several signatures: {keys}. "
+                "Choose one with --signature (in Python, signature=name)."
+            )
+        return "serving_default"
+
+
+class Subgraph:
+    def __init__(self, model: Model, index: int) -> None:
+        self._model, self._graph = model, _entry(model.table, "Subgraphs", index)
         self._slot = functools.cache(self._read_slot)
         self.inputs = [self._slot(index) for index in _integers(self._graph.InputsAsNumpy())]
         self.outputs = [self._slot(index) for index in _integers(self._graph.OutputsAsNumpy())]
-        if self._graph.OperatorsLength() > limits.LAYERS:
-            raise Unsupported(f"the model has over {limits.LAYERS:,} layers")
-        self._tables = [self._graph.Operators(i) for i in range(self._graph.OperatorsLength())]
+        self._tables = _entries(self._graph, "Operators")
         self.operator_names = [self._name(table) for table in self._tables]
 
     def operators(self) -> list[Operator]:
@@ -112,13 +139,20 @@ class Model:
                 tuple(None if i == -1 else self._slot(i) for i in _integers(table.InputsAsNumpy())),
                 tuple(map(self._slot, _integers(table.OutputsAsNumpy()))),
                 tuple(map(self._slot, _integers(table.IntermediatesAsNumpy()))),
+                Options(table),
+                self._custom_options(table),
                 table,
             )
             for name, table in zip(self.operator_names, self._tables, strict=True)
         ]
 
+    def _custom_options(self, operator: tflite.Operator) -> bytes:
+        if (start := operator.LargeCustomOptionsOffset()) > 1:
+            return self._model.content[start : start + operator.LargeCustomOptionsSize()]
+        return operator.CustomOptionsAsNumpy().tobytes() if operator.CustomOptionsLength() else b""
+
     def _name(self, operator: tflite.Operator) -> str:
-        entry = _entry(self.table, "OperatorCodes", operator.OpcodeIndex())
+        entry = _entry(self._model.table, "OperatorCodes", operator.OpcodeIndex())
         code = max(entry.BuiltinCode(), entry.DeprecatedBuiltinCode())
         if code == tflite.BuiltinOperator.CUSTOM:
             return f"{_text(entry.CustomCode())} (custom)"
@@ -128,6 +162,7 @@ class Model:
         tensor = _entry(self._graph, "Tensors", index)
         shape = _integers(tensor.ShapeAsNumpy())
         limits.check_shape(shape)
+        refuse_newer_fields(tensor, "a tensor has external data, or another field")
         dtype = _DTYPES.get(tensor.Type(), f"number {tensor.Type()}")
         data = self._data(tensor, shape, dtype)
         return Slot(
@@ -135,7 +170,7 @@ class Model:
             _text(tensor.Name()) or f"tensor_{index}",
             shape,
             _integers(tensor.ShapeSignatureAsNumpy()),
-            "int8" if dtype == "int4" and data is not None else dtype,
+            data.dtype.name if dtype in _PACKED and data is not None else dtype,
             _quantization(tensor.Quantization(), shape) if "int" in dtype else None,
             data,
             tensor.IsVariable(),
@@ -145,18 +180,19 @@ class Model:
     def _data(self, tensor: tflite.Tensor, shape: tuple[int, ...], dtype: str) -> np.ndarray | None:
         if not tensor.Buffer():
             return None
-        buffer = _entry(self.table, "Buffers", tensor.Buffer())
+        buffer = _entry(self._model.table, "Buffers", tensor.Buffer())
         if buffer.Offset() > 1:  # a large model keeps its buffers after the flatbuffer
-            raw = np.frombuffer(self._content, "uint8", buffer.Size(), buffer.Offset())
+            raw = np.frombuffer(self._model.content, "uint8", buffer.Size(), buffer.Offset())
         elif buffer.DataLength():
             raw = buffer.DataAsNumpy()
         else:
             return None
-        if dtype == "int4":
-            nibbles = np.stack([raw << 4, raw], axis=1).view("int8") >> 4
-            values = nibbles.ravel()[: math.prod(shape)]
+        if dtype in _PACKED:
+            wide, bits = _PACKED[dtype]
+            on_top = np.stack([raw << shift for shift in range(8 - bits, -1, -bits)], axis=1)
+            values = (on_top.view(wide) >> 8 - bits).ravel()[: math.prod(shape)]
         else:
-            values = raw.view(supported(dtype))
+            values = raw.view(supported(_HELD_AS.get(dtype, dtype)))
         sparsity = tensor.Sparsity()
         return values.reshape(shape) if sparsity is None else _densified(values, shape, sparsity)
 
@@ -166,6 +202,16 @@ def _entry(table: Any, vector: str, index: int) -> Any:
     if not 0 <= index < getattr(table, f"{vector}Length")():
         raise IndexError(f"it has no entry {index} among its {vector.lower()}")
     return getattr(table, vector)(index)
+
+
+def _entries(table: Any, vector: str) -> list[Any]:
+    if (count := getattr(table, f"{vector}Length")()) > limits.LAYERS:
+        raise Unsupported(f"the model has over {limits.LAYERS:,} {vector.lower()}")
+    return [getattr(table, vector)(index) for index in range(count)]
+
+
+def _ports(signature: tflite.SignatureDef, side: str) -> dict[int, str]:
+    return {port.TensorIndex(): _text(port.Name()) for port in _entries(signature, side)}
 
 
 def _integers(vector: np.ndarray | int) -> tuple[int, ...]:
@@ -228,6 +274,6 @@ def _densified(
 
 
 def _index_vector(kind: int, table: Any) -> np.ndarray:
-    vector = getattr(tflite, _names(tflite.SparseIndexVector)[kind])()
+    vector = getattr(tflite, names_in(tflite.SparseIndexVector)[kind])()
     vector.Init(table.Bytes, table.Pos)
     return np.array(_integers(vector.ValuesAsNumpy()), "int64")

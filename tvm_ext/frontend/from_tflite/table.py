@@ -1,19 +1,31 @@
 """The tables of converters. Each is `convert(op, *inputs)` and returns a tensor or a tuple."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 
 from tvm_ext.frontend.building import of_operands
+from tvm_ext.frontend.from_tflite.variables import Variables
+from tvm_ext.ir.builder import Tensor
 
 Converter = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Converter)
 
 # On real numbers. Quantized operands are dequantized first, and the results quantized again.
 REAL: dict[str, Converter] = {}
-# These only select values, so they run on quantized ones as they are, if the scales agree.
+# These only select values, so LiteRT runs them on the stored integers, whatever the scales.
 SELECTING: dict[str, Converter] = {}
 # On the stored integers, with LiteRT's arithmetic. None leaves the operator to the other tables.
 QUANTIZED: dict[str, Converter] = {}
+# `convert(op, walk, *inputs)`: these run subgraphs or use variables, and return a sequence.
+CONTROL: dict[str, Converter] = {}
+
+
+class Walk(Protocol):
+    """The conversion that is under way."""
+
+    variables: Variables
+
+    def run(self, subgraph: int, inputs: Sequence[Tensor]) -> list[Tensor]: ...
 
 
 def converts(table: dict[str, Converter], *names: str) -> Callable[[_Function], _Function]:

@@ -2,11 +2,12 @@
 
 from tvm_ext.frontend.from_tflite.converters import (  # noqa: F401
     arithmetic,
+    control,
     layers,
     lstm,
     movement,
     stock,
 )
-from tvm_ext.frontend.from_tflite.table import QUANTIZED, REAL, SELECTING
+from tvm_ext.frontend.from_tflite.table import CONTROL, QUANTIZED, REAL, SELECTING
 
-__all__ = ["QUANTIZED", "REAL", "SELECTING"]
+__all__ = ["CONTROL", "QUANTIZED", "REAL", "SELECTING"]

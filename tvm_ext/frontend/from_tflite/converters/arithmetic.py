@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 from tvm import relay
 
 from tvm_ext.frontend import arrays
@@ -20,6 +21,7 @@ from tvm_ext.ir.builder import (
     emit,
     round_half_even,
     supported,
+    where,
 )
 from tvm_ext.support.errors import Unsupported
 
@@ -31,8 +33,6 @@ _UNARY = {"LOGISTIC": "sigmoid", "NEG": "negative"} | {
     )
 }
 _BINARY = {
-    "DIV": "divide",
-    "FLOOR_DIV": "floor_divide",
     "MUL": "multiply",
     "POW": "power",
     "SUB": "subtract",
@@ -64,7 +64,6 @@ converts_plainly(
     REAL,
     {
         "ADD_N": lambda first, *others: sum(others, first),
-        "FLOOR_MOD": arrays.floor_mod,
         "HARD_SWISH": arrays.hard_swish,
         "LOG_SOFTMAX": lambda x: arrays.log_softmax(x, x.axis(-1)),
         "PRELU": arrays.prelu,
@@ -87,6 +86,19 @@ def quantized_unary(op: Operator, x: Tensor) -> Tensor | None:
 @converts(SELECTING, "MAXIMUM", "MINIMUM")
 def binary(op: Operator, a: Tensor, b: Tensor) -> Tensor:
     return scales.fused(op, elementwise(_BINARY[op.name], a, b))
+
+
+@converts(REAL, "DIV")
+@converts(SELECTING, "FLOOR_DIV", "FLOOR_MOD")
+def divide(op: Operator, a: Tensor, b: Tensor) -> Tensor:
+    """LiteRT fails on an integer divisor of zero. Here it counts as one, so nothing traps."""
+    if not b.is_float and (b.array is None or np.isin(b.array, (0, -1)).any()):
+        negates = b.equals(-1)  # which would trap on the lowest integer
+        a = where(negates, -a, a)
+        b = where(elementwise("logical_or", negates, b.equals(0)), b.like(1), b)
+    if op.name == "FLOOR_MOD":
+        return arrays.floor_mod(a, b)
+    return scales.fused(op, elementwise("divide" if op.name == "DIV" else "floor_divide", a, b))
 
 
 @converts(QUANTIZED, *_QUANTIZED_BINARY)
@@ -151,8 +163,7 @@ def requantize(op: Operator, x: Tensor) -> Tensor | None:
     return scales.requantize(x, source.scale, source.zero_point, op.outputs[0])
 
 
-@converts(REAL, "CAST")
-@converts(QUANTIZED, "CAST")
+@converts(SELECTING, "CAST")
 def cast(op: Operator, x: Tensor) -> Tensor:
     return x.astype(supported(op.outputs[0].dtype))
 

@@ -14,14 +14,13 @@ from tvm_ext.frontend.convolutions import (
     stated_window,
     with_bias,
 )
-from tvm_ext.frontend.from_tflite import scales
+from tvm_ext.frontend.from_tflite import hybrid, scales
 from tvm_ext.frontend.from_tflite.storage import Operator
 from tvm_ext.frontend.from_tflite.table import QUANTIZED, REAL, SELECTING, converts
 from tvm_ext.ir.builder import (
     Tensor,
     elementwise,
     emit,
-    where,
 )
 from tvm_ext.ir.windows import Axis, Window
 from tvm_ext.support.errors import Error, Unsupported
@@ -58,18 +57,16 @@ def _convolution(op: Operator, x: Tensor, weight: Tensor) -> tuple[Tensor, dict[
 
 @converts(REAL, "CONV_2D", "DEPTHWISE_CONV_2D")
 def convolution(op: Operator, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if _is_hybrid(op):
+    if hybrid.is_hybrid(op):
         per_channel = op.name != "CONV_2D" or np.ptp(op.operand(1).scale) > 0
-        x = _snapped(x, symmetric=not per_channel)
+        x = hybrid.snapped(x, symmetric=not per_channel)
     weight, attrs = _convolution(op, x, weight)
     return scales.fused(op, with_bias(emit(relay.nn.conv2d, x, weight, **attrs), bias, 3))
 
 
 @converts(REAL, "FULLY_CONNECTED")
 def fully_connected(op: Operator, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    rows = _rows(op, x, weight)
-    if _is_hybrid(op):
-        rows = _snapped(rows, symmetric=not op.option("AsymmetricQuantizeInputs"))
+    rows = hybrid.snapped_rows(op, _rows(op, x, weight))
     return _unflattened(op, x, scales.fused(op, with_bias(arrays.dense(rows, weight), bias)))
 
 
@@ -108,30 +105,9 @@ def quantized_layer(
     return _unflattened(op, x, y) if dense else y
 
 
-def _is_hybrid(op: Operator) -> bool:
-    return op.operand(0).dtype == "float32" and op.operand(1).quantization is not None
-
-
-def _snapped(x: Tensor, *, symmetric: bool) -> Tensor:
-    """Each batch entry on its own 8-bit grid, where LiteRT puts it before a hybrid layer."""
-    axes = list(range(1, x.rank))
-    low = elementwise("minimum", emit(relay.min, x, axes, keepdims=True), 0)
-    high = elementwise("maximum", emit(relay.max, x, axes, keepdims=True), 0)
-    span = elementwise("maximum", -low, high) if symmetric else high - low
-    span = where(span > 0, span, 1)
-    if symmetric:
-        return elementwise("round", x * (x.like(127) / span)) * (span / 127)
-    step = span / 255
-    zero = elementwise("round", -128 - low / step)
-    return (elementwise("round", zero + x * (x.like(1) / step)).clip(-128, 127) - zero) * step
-
-
 @converts(REAL, "BATCH_MATMUL")
 def batch_matmul(op: Operator, a: Tensor, b: Tensor) -> Tensor:
-    a = a.moveaxis(-1, -2) if op.option("AdjX") else a
-    if _is_hybrid(op):
-        symmetric = not op.option("AsymmetricQuantizeInputs")
-        a = _snapped(a.reshape(-1, a.shape[-1]), symmetric=symmetric).reshape(*a.shape)
+    a = hybrid.snapped_rows(op, a.moveaxis(-1, -2) if op.option("AdjX") else a)
     return arrays.matmul(a, b.moveaxis(-1, -2) if op.option("AdjY") else b)
 
 
@@ -141,6 +117,7 @@ def transpose_convolution(
 ) -> Tensor:
     _, height, width, _ = shape.ints()
     forward = _window(op, (height, width), weight.shape[1:-1])
+    x = hybrid.snapped(x, symmetric=False) if hybrid.is_hybrid(op) else x
     return scales.fused(op, _transposed(x, weight, bias, forward))
 
 
@@ -148,7 +125,7 @@ def transpose_convolution(
 def mediapipe_transpose_convolution(
     op: Operator, x: Tensor, weight: Tensor, bias: Tensor
 ) -> Tensor:
-    padding, stride_w, stride_h = struct.unpack_from("<3i", op.table.CustomOptionsAsNumpy())
+    padding, stride_w, stride_h = struct.unpack_from("<3i", op.custom_options)
     image, kernel = np.array(x.shape[1:3]), np.array(weight.shape[1:3])
     strides = np.array([stride_h, stride_w])
     same = padding == 1  # this enumeration starts with "unknown"

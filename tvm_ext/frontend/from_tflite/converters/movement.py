@@ -45,7 +45,6 @@ def shape_of(op: Operator, x: Tensor) -> Tensor:
 
 
 @converts(SELECTING, "RESHAPE")
-@converts(QUANTIZED, "RESHAPE")  # LiteRT copies the bytes, whatever the scales
 def reshape(op: Operator, x: Tensor, shape: Tensor | None = None) -> Tensor:
     if shape and shape.rank == 1 and shape.dtype == "int32":
         return x.reshape(*shape.ints())

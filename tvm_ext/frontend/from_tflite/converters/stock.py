@@ -52,6 +52,8 @@ def _stock(name: str, op: Operator, *inputs: Tensor) -> list[Tensor]:
 @converts(REAL, "ELU", "FAKE_QUANT", "L2_NORMALIZATION", "LOCAL_RESPONSE_NORMALIZATION")
 @converts(REAL, "MATRIX_SET_DIAG", "ONE_HOT", "REVERSE_SEQUENCE")
 def as_it_is(op: Operator, *inputs: Tensor) -> list[Tensor]:
+    op.options.read |= {"Min", "Max", "NumBits", "NarrowRange", "Radius", "Bias", "Alpha", "Beta"}
+    op.options.read |= {"Axis", "SeqDim", "BatchDim", "FusedActivationFunction"}
     return _stock(op.name, op, *inputs)
 
 
