@@ -53,7 +53,7 @@ PUBLIC = {
         "NpuRegion": (
             "(*, symbol, accelerator, system_config, memory_mode, vela_version, "
             "operators, inputs, outputs, cycles, sram_bytes, flash_bytes, source, "
-            "compiled)"
+            "compiled, dram_bytes=0, optimise='Performance', arena_cache_size=None)"
         ),
         "collecting_regions": ("()"),
         "region_table": ("(regions)"),

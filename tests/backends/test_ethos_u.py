@@ -15,6 +15,7 @@ from tvm_ext import backends
 from tvm_ext.backends.ethos_u import vela
 from tvm_ext.backends.ethos_u.flatbuffer import results_on_cpu, serialize
 from tvm_ext.backends.ethos_u.model import to_model
+from tvm_ext.backends.ethos_u.system import System
 from tvm_ext.checking.comparison import assert_close
 from tvm_ext.checking.inputs import random_inputs
 from tvm_ext.checking.peers import run_litert
@@ -106,7 +107,7 @@ def test_mlperf_tiny_lands_whole_on_the_npu_and_keeps_its_bits(name, accelerator
     exported = serialize(to_model(mod[call.expr.op]))
 
     assert operator_count(exported) == operator_count(original)
-    assert not results_on_cpu(vela.compile_model(exported, accelerator).tflite)
+    assert not results_on_cpu(vela.compile_model(exported, System.parse(accelerator)).tflite)
     for seed in range(5):
         inputs = random_inputs(mod, seed=seed).values()
         expected, actual = layer_results(original, inputs), layer_results(exported, inputs)
@@ -229,7 +230,7 @@ def test_the_host_code_is_for_the_cpu_of_the_build():
 
 def test_a_failed_vela_run_is_named():
     with pytest.raises(tvm_ext.Error, match="Vela failed for ethos-u55-128 with status"):
-        vela.compile_model(b"no flatbuffer", "ethos-u55-128")
+        vela.compile_model(b"no flatbuffer", System.parse("ethos-u"))
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -2,9 +2,9 @@
 
 import abc
 import functools
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import tvm
 from tvm import relay
@@ -30,10 +30,16 @@ def require(condition: object, reason: str) -> None:
 
 @dataclass(frozen=True)
 class Match:
-    """Calls that a back end runs as one layer. Only the last one's result is used elsewhere."""
+    """Nodes that a back end runs as one layer. Only `results` are used elsewhere."""
 
     kind: str
     nodes: tuple[Node, ...]
+    several_results: tuple[Node, ...] = ()  # if not just the last node
+    attrs: Mapping[str, Any] = field(default_factory=dict)  # for its composite function
+
+    @property
+    def results(self) -> tuple[Node, ...]:
+        return self.several_results or self.nodes[-1:]
 
 
 class Backend(abc.ABC):
@@ -47,6 +53,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def match(self, node: Node, taken: Collection[Node]) -> Match:
         """The layer that starts at this operator and avoids `taken`, or raise `Unsupported`."""
+
+    def source_layers(self, function: relay.Function, graph: Graph) -> list[Match]:
+        """The layers of a function, whose graph this is, that it takes as the file had them."""
+        return []
 
     def review(self, region: Callable[[], relay.Function]) -> dict[int, str]:
         """Which of a finished region's calls, by position, must go back to the host, and why."""
@@ -110,23 +120,30 @@ def in_layout(found: Windowed | None, *layouts: str) -> Windowed:
 def walk_region(
     region: relay.Function,
     parameters: Sequence[Value],
-    layer: Callable[[Node, Node, dict[Node, Value]], Value],
+    layer: Callable[[Node, Node, dict[Node, Value]], Any],
+    constant: Callable[[Node], Value] | None = None,
 ) -> list[Value]:
     """Evaluate a region of our composites on a back end's own kind of values.
 
-    `layer` gets each call, the first operator in its body, and the values of the body's variables.
+    `layer` gets each call, the first operator in its body, and the values of its parameters.
+    It returns a value, or a sequence for a call with several results. `constant` gives the value
+    of an argument that was folded after the composite was made.
     """
     bound = dict(zip(map(address, region.params), parameters, strict=True))
     graph = Graph(region.body)
-    values: dict[Node, Value] = {}
+    values: dict[Node, Any] = {}
     for node in graph.nodes:
         if node.kind is Kind.VAR:
             values[node] = bound[address(node.expr)]
+        elif node.kind is Kind.CONSTANT and constant:
+            values[node] = constant(node)
+        elif node.kind is Kind.ITEM:
+            values[node] = values[node.inputs[0]][node.index]
         elif node.kind is Kind.CALL:
             body = Graph(node.expr.op.body)
-            arguments = dict(zip(map(address, node.expr.op.params), node.inputs, strict=True))
-            variables = (inner for inner in body.nodes if inner.kind is Kind.VAR)
-            operands = {var: values[arguments[address(var.expr)]] for var in variables}
+            variables = {address(inner.expr): inner for inner in body.nodes}
+            pairs = zip(node.expr.op.params, node.inputs, strict=True)
+            operands = {variables[address(var)]: values[argument] for var, argument in pairs}
             values[node] = layer(node, body.calls()[0], operands)
     results = graph.result.inputs if graph.result.kind is Kind.TUPLE else [graph.result]
     return [values[node] for node in results]
@@ -149,6 +166,6 @@ def region_option(region: relay.Function, key: str) -> str:
 def _current_cpu() -> str:
     current = tvm.target.Target.current(allow_none=True)
     for target in (current, None if current is None else current.host):
-        if target is not None and target.kind.name == "llvm":
+        if target is not None and target.kind.name in ("llvm", "c"):
             return str(target)
     return "llvm"

@@ -14,18 +14,22 @@ from typing import Any
 
 from tvm_ext.support.files import replacing
 
-MANIFEST_VERSION = 1
+MANIFEST_VERSION = 2
+# The fields that version 2 added. They are left out where they have these values, and a manifest
+# that has none of them still says version 1, for the programs that read only that.
+_ADDED = {"dtype": "int8", "dram_bytes": 0, "optimise": "Performance", "arena_cache_size": None}
 
 
 @dataclass(frozen=True)
 class Port:
-    """An int8 tensor at a region's border."""
+    """A tensor at a region's border."""
 
     name: str
     index: int  # among the inputs, or the outputs, of Vela's file
     shape: tuple[int, ...]
     scale: float
     zero_point: int
+    dtype: str = "int8"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,13 +43,16 @@ class NpuRegion:
         memory_mode: Vela's name for where the weights and the activations lie.
         vela_version: The release of Vela that compiled it.
         operators: The names of its operators.
-        inputs: The int8 tensors that it reads.
+        inputs: The tensors that it reads.
         outputs: Those that it writes.
         cycles: Vela's estimate for one run.
         sram_bytes: The SRAM that it needs.
         flash_bytes: The flash that it needs.
         source: The .tflite file that Vela was given.
         compiled: The one that it wrote.
+        dram_bytes: The DRAM that it needs.
+        optimise: Vela's goal, "Performance" or "Size".
+        arena_cache_size: The bytes of SRAM that Vela was offered, if the user gave a number.
     """
 
     symbol: str
@@ -61,6 +68,9 @@ class NpuRegion:
     flash_bytes: int
     source: bytes = field(repr=False)
     compiled: bytes = field(repr=False)
+    dram_bytes: int = 0
+    optimise: str = "Performance"
+    arena_cache_size: int | None = None
 
 
 _collectors: ContextVar[tuple[list[NpuRegion], ...]] = ContextVar("collectors", default=())
@@ -102,7 +112,9 @@ def writing_regions(
     files = {folder / f"{stem}.{n}.tflite": region.compiled for n, region in enumerate(regions)}
     if regions:
         entries = [_entry(region, path) for region, path in zip(regions, files, strict=True)]
-        content = {"version": MANIFEST_VERSION, "library": Path(library).name, "regions": entries}
+        tables = [table for e in entries for table in (e, *e["inputs"], *e["outputs"])]
+        version = MANIFEST_VERSION if any(_ADDED.keys() & table for table in tables) else 1
+        content = {"version": version, "library": Path(library).name, "regions": entries}
         files[manifest] = json.dumps(content, indent=2).encode() + b"\n"
     stale = [path for path in _listed(manifest, Path(library).name) if path not in files]
     with contextlib.ExitStack() as staged:
@@ -115,11 +127,14 @@ def writing_regions(
 
 def region_table(regions: Sequence[NpuRegion]) -> tuple[tuple[str, ...], list[tuple[str, ...]]]:
     """A header and a row for each of `regions`, ready to print."""
-    header = "Region", "NPU", "Operators", "Cycles", "SRAM (KiB)", "Flash (KiB)"
+    memories = {"SRAM": [r.sram_bytes for r in regions], "Flash": [r.flash_bytes for r in regions]}
+    if any(r.dram_bytes for r in regions):
+        memories["DRAM"] = [r.dram_bytes for r in regions]
+    header = "Region", "NPU", "Operators", "Cycles", *(f"{name} (KiB)" for name in memories)
     rows: list[tuple[str, ...]] = [
         (
             *(str(number), r.accelerator, str(len(r.operators)), f"{r.cycles:,}"),
-            *(f"{r.sram_bytes / 1024:.1f}", f"{r.flash_bytes / 1024:.1f}"),
+            *(f"{sizes[number] / 1024:.1f}" for sizes in memories.values()),
         )
         for number, r in enumerate(regions)
     ]
@@ -127,7 +142,10 @@ def region_table(regions: Sequence[NpuRegion]) -> tuple[tuple[str, ...], list[tu
 
 
 def _entry(region: NpuRegion, path: Path) -> dict[str, Any]:
-    fields = {k: v for k, v in dataclasses.asdict(region).items() if not isinstance(v, bytes)}
+    def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {k: v for k, v in pairs if not isinstance(v, bytes) and (k, v) not in _ADDED.items()}
+
+    fields = dataclasses.asdict(region, dict_factory=table)
     return {"file": path.name, "sha256": hashlib.sha256(region.compiled).hexdigest(), **fields}
 
 
@@ -135,7 +153,7 @@ def _listed(manifest: Path, library_name: str) -> list[Path]:
     """An earlier manifest of this library and its files. Nothing else is ours to remove."""
     try:
         content = json.loads(manifest.read_bytes())
-        if (content["version"], content["library"]) != (MANIFEST_VERSION, library_name):
+        if content["version"] not in (1, MANIFEST_VERSION) or content["library"] != library_name:
             return []
         ours = re.compile(re.escape(manifest.stem) + r"\.\d+\.tflite")
         names = [entry["file"] for entry in content["regions"] if ours.fullmatch(entry["file"])]

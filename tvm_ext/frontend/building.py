@@ -20,10 +20,13 @@ def model_input(name: str, shape: Sequence[int], dtype: str) -> Tensor:
 
 
 @contextlib.contextmanager
-def layer(name: str, operator: str) -> Iterator[None]:
-    """Give the model's name to the operators that are emitted within, and to their errors."""
+def layer(name: str, operator: str, number: int = 0) -> Iterator[None]:
+    """Give the model's name to the operators that are emitted within, and to their errors.
+
+    `number` becomes the column of their span, by which `ir/source_layers.py` finds them.
+    """
     try:
-        with building(_span_named(name), limits.check_tensor):
+        with building(_span_named(name, number), limits.check_tensor):
             yield
     except (Refusal, LayerError):  # the name of an inner layer has those of its callers
         raise
@@ -44,5 +47,5 @@ def function(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> relay.Funct
     return relay.Function([tensor.expr for tensor in inputs], body)
 
 
-def _span_named(name: str) -> relay.Span:
-    return relay.Span(tvm.ir.SourceName(name), 0, 0, 0, 0)
+def _span_named(name: str, column: int = 0) -> relay.Span:
+    return relay.Span(tvm.ir.SourceName(name), 0, 0, column, column)

@@ -2,6 +2,14 @@
 
 from tvm_ext.partition.cost import Operator, Region, TransferCost
 from tvm_ext.partition.inline import inline_regions
-from tvm_ext.partition.passes import AnnotateAndMerge, Partition
+from tvm_ext.partition.passes import AnnotateAndMerge, KeepSourceLayers, Partition
 
-__all__ = ["AnnotateAndMerge", "Operator", "Partition", "Region", "TransferCost", "inline_regions"]
+__all__ = [
+    "AnnotateAndMerge",
+    "KeepSourceLayers",
+    "Operator",
+    "Partition",
+    "Region",
+    "TransferCost",
+    "inline_regions",
+]

@@ -10,6 +10,7 @@ from tvm import relay
 
 from tvm_ext.ir.graph import Graph, with_body
 from tvm_ext.ir.passes import (
+    PREFIX,
     module_pass,
     open_functions,
     rewrite_functions,
@@ -22,7 +23,7 @@ from tvm_ext.partition.inline import operators
 from tvm_ext.partition.placement import Placement, Rules, place
 from tvm_ext.partition.regions import Region
 from tvm_ext.partition.rewrite import with_annotations, with_calls
-from tvm_ext.partition.targets import resolve, with_composites
+from tvm_ext.partition.targets import resolve, with_composites, with_source_layers
 from tvm_ext.support import findings
 from tvm_ext.support.errors import Error, explained
 
@@ -64,6 +65,23 @@ def Partition(
         return with_functions(mod, functions) if functions else mod
 
     return module_pass("Partition", run, opt_level=0)
+
+
+def KeepSourceLayers(targets: str | Sequence[str]) -> tvm.transform.Pass:
+    """Seal the layers that a target takes as the model's file has them. Bit-exact.
+
+        qnn.quantize(tanh(qnn.dequantize(x)))  ->  a composite function that knows it is a TANH
+
+    It runs before simplification, which would blur the layers. `Partition` must follow.
+    """
+    names = _names(targets)
+
+    def run(mod: tvm.IRModule) -> tvm.IRModule:
+        if PREFIX + "Partition" in tvm.transform.PassContext.current().disabled_pass:
+            return mod
+        return with_source_layers(mod, resolve(names, mod))
+
+    return module_pass("KeepSourceLayers", run, opt_level=0)
 
 
 def AnnotateAndMerge(targets: str | Sequence[str]) -> tvm.transform.Pass:

@@ -1,6 +1,7 @@
 """What each target supports: by TVM's attributes and pattern tables, or by our own back ends."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tvm
@@ -8,7 +9,7 @@ from tvm import relay
 from tvm.relay.op.contrib.register import get_pattern_table
 
 from tvm_ext import backends
-from tvm_ext.backends.backend import Backend, Unsupported
+from tvm_ext.backends.backend import Backend, Match, Unsupported
 from tvm_ext.ir.graph import Graph, Kind, Node, same, with_body
 from tvm_ext.ir.mutator import Mutator, rewrite
 from tvm_ext.ir.passes import open_functions, rewrite_functions, typed, with_functions
@@ -87,25 +88,38 @@ class OwnTarget(Target):
     has_checks = False
 
     def __init__(self, name: str, backend: Backend) -> None:
-        super().__init__(name)
+        super().__init__(name.split()[0])  # its options follow
         self.compiler = backend.compiler
         self._backend = backend
 
     def merge_composites(self, mod: tvm.IRModule) -> tvm.IRModule:
-        return typed(rewrite_functions(mod, self._merge_matches))
+        return typed(rewrite_functions(self.merge_source_layers(mod), self._merge_matches))
+
+    def merge_source_layers(self, mod: tvm.IRModule) -> tvm.IRModule:
+        changed = {}
+        for var, function in open_functions(mod):
+            graph = Graph.of(function.body)
+            if matches := self._backend.source_layers(function, graph):
+                changed[var] = with_body(function, self._merged(graph, matches))
+        return typed(with_functions(mod, changed)) if changed else mod
 
     def _merge_matches(self, graph: Graph) -> relay.Expr:
-        composites = {}
+        matches = []
         taken: set[Node] = set()
         for node in graph.calls():
             if node.op and node not in taken:
                 try:
-                    match = self._backend.match(node, taken)
+                    matches.append(self._backend.match(node, taken))
                 except Unsupported:
                     continue
-                taken.update(match.nodes)
-                attrs = {"Composite": f"{self.compiler}.{match.kind}"} | self._backend.options
-                composites[match.nodes[-1]] = _composite(match.nodes, attrs)
+                taken.update(matches[-1].nodes)
+        return self._merged(graph, matches)
+
+    def _merged(self, graph: Graph, matches: Sequence[Match]) -> relay.Expr:
+        composites = [
+            _composite(m, {"Composite": f"{self.compiler}.{m.kind}"} | self._backend.options)
+            for m in matches
+        ]
         return _Merging(composites).mutate(graph.result)
 
     def _operator_refusal(self, node: Node, op: str) -> str | None:
@@ -122,20 +136,32 @@ class OwnTarget(Target):
         return self._backend.review(region)
 
 
+@dataclass(frozen=True, eq=False)
+class _Composite:
+    function: relay.Function
+    inputs: list[Node]
+    results: tuple[Node, ...]
+
+
 class _Merging(Mutator[relay.Expr]):
-    """Calls each composite, given with the nodes that it takes, in place of its last node."""
+    """Calls each composite in place of its results. It is a step between those and its inputs."""
 
-    def __init__(self, composites: dict[Node, tuple[relay.Function, list[Node]]]) -> None:
+    def __init__(self, composites: Sequence[_Composite]) -> None:
         super().__init__()
-        self._composites = composites
+        self._makers = {node: composite for composite in composites for node in composite.results}
 
-    def sources(self, node: Node) -> Sequence[Node]:
-        return self._composites[node][1] if node in self._composites else node.inputs
+    def sources(self, step: Node | _Composite) -> Sequence[Node | _Composite]:
+        return [self._makers[step]] if step in self._makers else step.inputs
 
-    def rebuild(self, node: Node, inputs: list[relay.Expr]) -> relay.Expr:
-        if node not in self._composites:
-            return node.with_inputs(inputs)
-        return relay.Call(self._composites[node][0], inputs, span=node.expr.span)
+    def rebuild(self, step: Node | _Composite, inputs: list[relay.Expr]) -> relay.Expr:
+        if isinstance(step, _Composite):
+            return relay.Call(step.function, inputs, span=step.results[-1].expr.span)
+        if step not in self._makers:
+            return step.with_inputs(inputs)
+        results = self._makers[step].results
+        if len(results) == 1:
+            return inputs[0]
+        return relay.TupleGetItem(inputs[0], results.index(step))
 
 
 def resolve(names: Sequence[str], mod: tvm.IRModule) -> list[Target]:
@@ -170,6 +196,15 @@ def with_composites(mod: tvm.IRModule, targets: Sequence[Target]) -> tvm.IRModul
     return typed(rewrite_functions(mod, lambda graph: rewrite(graph, _reveal))) if hidden else mod
 
 
+def with_source_layers(mod: tvm.IRModule, targets: Sequence[Target]) -> tvm.IRModule:
+    """Another's target is asked about simplified operators, so no target after it takes any yet."""
+    for target in targets:
+        if not isinstance(target, OwnTarget):
+            break
+        mod = target.merge_source_layers(mod)
+    return mod
+
+
 def _hide(mod: tvm.IRModule, earlier: Sequence[Target]) -> tvm.IRModule:
     """Wrap the operators that are spoken for in functions, where no pattern sees them."""
 
@@ -192,20 +227,22 @@ def _reveal(node: Node, inputs: list[relay.Expr]) -> relay.Expr | None:
     return applied(node.expr.op, inputs) if composite_name(node) == _HIDDEN else None
 
 
-def _composite(nodes: Sequence[Node], attrs: dict[str, str]) -> tuple[relay.Function, list[Node]]:
-    """A function of these nodes that holds their constants, and the nodes that it takes."""
+def _composite(match: Match, attrs: Mapping[str, Any]) -> _Composite:
+    """A function of the match's nodes that holds their constants."""
     inner: dict[Node, relay.Expr] = {}
     params: dict[Node, relay.Var] = {}
-    for node in nodes:
+    for node in match.nodes:
         for source in node.inputs:
             if source.kind is Kind.CONSTANT:
                 inner[source] = source.expr
             elif source not in inner:
                 inner[source] = params[source] = relay.Var("input", source.expr.checked_type)
         inner[node] = node.with_inputs([inner[source] for source in node.inputs])
-    attrs = {**attrs, "PartitionedFromPattern": ""}  # keeps TVM's patterns out of the body
-    return _function(list(params.values()), inner[nodes[-1]], attrs), list(params)
+    results = [inner[node] for node in match.results]
+    body = results[0] if len(results) == 1 else relay.Tuple(results)
+    attrs = {**attrs, **match.attrs, "PartitionedFromPattern": ""}  # keeps TVM's patterns out
+    return _Composite(_function(list(params.values()), body, attrs), list(params), match.results)
 
 
-def _function(params: list[relay.Var], body: relay.Expr, attrs: dict[str, str]) -> relay.Function:
+def _function(params: list[relay.Var], body: relay.Expr, attrs: dict[str, Any]) -> relay.Function:
     return relay.Function(params, body, attrs=tvm.ir.make_node("DictAttrs", **attrs))

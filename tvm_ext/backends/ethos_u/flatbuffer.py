@@ -12,36 +12,19 @@ from tvm_ext.backends.ethos_u.model import Model, Operator, Tensor
 _SCHEMA_VERSION = 3
 _DATA_ALIGNMENT = 16
 _NPU_OPERATOR = b"ethos-u"
-_TYPES = {"int8": tflite.TensorType.INT8, "int32": tflite.TensorType.INT32}
-# For each operator: its table of options, and the version that takes int8.
-_OPERATORS = {
-    "ADD": ("AddOptions", 2),
-    "AVERAGE_POOL_2D": ("Pool2DOptions", 2),
-    "CONV_2D": ("Conv2DOptions", 3),
-    "DEPTHWISE_CONV_2D": ("DepthwiseConv2DOptions", 3),
-    "FULLY_CONNECTED": ("FullyConnectedOptions", 4),
-    "MAXIMUM": ("MaximumMinimumOptions", 2),
-    "MAX_POOL_2D": ("Pool2DOptions", 2),
-    "MEAN": ("ReducerOptions", 2),
-    "MINIMUM": ("MaximumMinimumOptions", 2),
-    "MUL": ("MulOptions", 2),
-    "PAD": ("PadOptions", 2),
-    "QUANTIZE": ("QuantizeOptions", 2),
-    "RESHAPE": (None, 1),
-    "SOFTMAX": ("SoftmaxOptions", 2),
-    "SUB": ("SubOptions", 2),
-}
 
 
 def serialize(model: Model) -> bytes:
     out = _Builder()
-    used = (tensor for op in model.operators for tensor in (*op.inputs, op.output))
+    used = (x for op in model.operators for x in (*op.inputs, *op.intermediates, *op.outputs) if x)
     index = {tensor: i for i, tensor in enumerate(dict.fromkeys([*model.inputs, *used]))}
-    names = list(dict.fromkeys(operator.name for operator in model.operators))
+    codes = list(dict.fromkeys((op.name, op.version) for op in model.operators))
 
     buffers = [out.table("Buffer")]  # the first is empty by convention
     tensors = [_tensor(out, tensor, buffers) for tensor in index]
-    operators = [_operator(out, op, names.index(op.name), index) for op in model.operators]
+    operators = [
+        _operator(out, op, codes.index((op.name, op.version)), index) for op in model.operators
+    ]
     graph = out.table(
         "SubGraph",
         Name=out.CreateString("main"),
@@ -54,7 +37,7 @@ def serialize(model: Model) -> bytes:
         "Model",
         Version=_SCHEMA_VERSION,
         Description=out.CreateString("tvm_ext"),
-        OperatorCodes=out.tables([_operator_code(out, name) for name in names]),
+        OperatorCodes=out.tables([_operator_code(out, *code) for code in codes]),
         Subgraphs=out.tables([graph]),
         Buffers=out.tables(buffers),
     )
@@ -97,19 +80,19 @@ class _Builder(flatbuffers.Builder):
             self.PrependUOffsetTRelative(offset)
         return self.EndVector()
 
-    def numbers(self, values: Sequence[float], dtype: str = "int32") -> int:
+    def numbers(self, values: Sequence[float] | np.ndarray, dtype: str = "int32") -> int:
         return self.CreateNumpyVector(np.array(values, dtype))
 
 
 def _tensor(out: _Builder, tensor: Tensor, buffers: list[int]) -> int:
-    dtype = "int8" if tensor.data is None else str(tensor.data.dtype)
     fields = {"Name": out.CreateString(tensor.name), "Shape": out.numbers(tensor.shape)}
-    if dtype == "int8" or tensor.scale.quantization:
+    if tensor.is_quantized:
         quantization = tensor.quantization
+        zero_points = np.broadcast_to(quantization.zero_point, len(quantization.scales))
         fields["Quantization"] = out.table(
             "QuantizationParameters",
             Scale=out.numbers(quantization.scales, "float32"),
-            ZeroPoint=out.numbers([quantization.zero_point] * len(quantization.scales), "int64"),
+            ZeroPoint=out.numbers(zero_points, "int64"),
             QuantizedDimension=quantization.axis,
         )
     if tensor.data is not None:
@@ -117,20 +100,28 @@ def _tensor(out: _Builder, tensor: Tensor, buffers: list[int]) -> int:
         out.Prep(_DATA_ALIGNMENT, len(content))
         fields["Buffer"] = len(buffers)
         buffers.append(out.table("Buffer", Data=out.CreateByteVector(content)))
-    return out.table("Tensor", Type=_TYPES[dtype], **fields)
+    kind = getattr(tflite.TensorType, tensor.dtype.upper())
+    return out.table("Tensor", Type=kind, IsVariable=tensor.is_state, **fields)
 
 
 def _operator(out: _Builder, operator: Operator, code: int, index: Mapping[Tensor, int]) -> int:
     fields = {
-        "Inputs": out.numbers([index[tensor] for tensor in operator.inputs]),
-        "Outputs": out.numbers([index[operator.output]]),
+        "Inputs": out.numbers([index[x] if x else -1 for x in operator.inputs]),
+        "Outputs": out.numbers([index[x] for x in operator.outputs]),
     }
-    if options := _OPERATORS[operator.name][0]:
-        fields["BuiltinOptions"] = out.table(options, **operator.options)
-        fields["BuiltinOptionsType"] = getattr(tflite.BuiltinOptions, options)
+    if operator.intermediates:
+        fields["Intermediates"] = out.numbers([index[x] for x in operator.intermediates])
+    if table := operator.options_table:
+        options = {
+            name: out.numbers(value) if isinstance(value, list | tuple) else value
+            for name, value in operator.options.items()
+        }
+        fields["BuiltinOptions"] = out.table(table, **options)
+        fields["BuiltinOptionsType"] = getattr(tflite.BuiltinOptions, table)
     return out.table("Operator", OpcodeIndex=code, **fields)
 
 
-def _operator_code(out: _Builder, name: str) -> int:
-    code, version = getattr(tflite.BuiltinOperator, name), _OPERATORS[name][1]
-    return out.table("OperatorCode", DeprecatedBuiltinCode=code, BuiltinCode=code, Version=version)
+def _operator_code(out: _Builder, name: str, version: int) -> int:
+    code = getattr(tflite.BuiltinOperator, name)
+    short = min(code, tflite.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
+    return out.table("OperatorCode", DeprecatedBuiltinCode=short, BuiltinCode=code, Version=version)

@@ -1,5 +1,6 @@
 """Reading chains of qnn operators as the TFLite operators that Vela maps to the NPU.
 
+This serves what came with no source layer: graphs written by hand, and ONNX models.
 The limits here are those of `vela --supported-ops-report`. Vela itself has the last word.
 """
 
@@ -13,18 +14,12 @@ from tvm_ext.backends.backend import RESHAPES, Chain, Unsupported, in_layout, re
 from tvm_ext.ir.convolutions import Convolution, Pool, read_convolution, read_pool
 from tvm_ext.ir.graph import Kind, Node
 from tvm_ext.ir.operators.axes import named_axes
+from tvm_ext.ir.source_layers import Quantization
 
 Pads = tuple[tuple[int, int], ...]
 FULL_RANGE = (-128, 127)
 _RANKS = range(1, 5)
 _MAX_WEIGHT_SUM = 127 * 65536
-
-
-@dataclass(frozen=True)
-class Quantization:
-    scales: tuple[float, ...]  # several for a weight or a bias, along `axis`
-    zero_point: int
-    axis: int = 0
 
 
 @dataclass(frozen=True)

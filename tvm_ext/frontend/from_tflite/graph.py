@@ -10,6 +10,7 @@ from tvm_ext.frontend.building import function, layer, model_input
 from tvm_ext.frontend.errors import refuse_operators
 from tvm_ext.frontend.from_tflite import hybrid, scales
 from tvm_ext.frontend.from_tflite.converters import CONTROL, QUANTIZED, REAL, SELECTING
+from tvm_ext.frontend.from_tflite.source import SourceKeeper
 from tvm_ext.frontend.from_tflite.storage import Model, Operator, Slot, Subgraph
 from tvm_ext.frontend.from_tflite.variables import Variables
 from tvm_ext.ir.builder import Tensor, supported
@@ -33,15 +34,16 @@ def convert(
     ]
     for slot in graph.outputs:
         supported(slot.dtype)
-    walk = _Walk(model)
-    main = function(inputs, walk.through(graph, inputs))
+    walk = _Walk(model, sources := SourceKeeper(model, graph))
+    main = sources.attached(function(inputs, walk.through(graph, inputs)))
     return with_arithmetic(main, Arithmetic.LITERT) if walk.met_scales else main
 
 
 class _Walk:
     """One conversion of a model. Subgraphs are inlined where they are called."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, sources: SourceKeeper) -> None:
+        self._sources = sources
         self._model, self._nesting, self._layers = model, 0, 0
         self.variables = Variables()
         self.met_scales = False
@@ -67,8 +69,10 @@ class _Walk:
             return values[slot]
 
         for op in map(hybrid.with_signed_weights, graph.operators()):
-            with layer(op.outputs[0].name if op.outputs else op.name, op.name):
-                values |= self._layer(op, [value(slot) if slot else None for slot in op.inputs])
+            number = self._sources.next_number()
+            with layer(op.outputs[0].name if op.outputs else op.name, op.name, number):
+                operands = [value(slot) if slot else None for slot in op.inputs]
+                values |= self._sources.keep(number, op, operands, self._layer(op, operands))
         results = [value(slot) for slot in graph.outputs]
         self.met_scales |= any(slot.quantization for slot in values)
         return results
