@@ -22,7 +22,7 @@ class Arguments:
     result: Array
 
     def finish(self, formula: Formula, place: Place, anchor: Value | None = None) -> None:
-        self.code.store(self.result, place.flat, self.value(formula, place, anchor))
+        place.store(self.code, self.result, self.value(formula, place, anchor))
 
     def value(
         self, formula: Formula, place: Place, anchor: Value | None = None, *,
@@ -45,7 +45,7 @@ class Arguments:
             if step.op == LOAD:
                 value = place.load(self.operands[step.detail[0]], step.detail[1])
             elif step.op == LITERAL:
-                value = literal(step.number, step.dtype, place.lanes)
+                value = literal(step.number, step.dtype, place.width)
             elif step.op == ANCHOR:
                 value = convert(anchor, step.dtype)
             elif step.op == REDUCE:

@@ -122,9 +122,9 @@ class Code:
     def loop(self, stop: Index, start: Index = 0, *, unroll: bool = False) -> Iterator[Index]:
         yield from self._for(start, stop, tir.ForKind.UNROLLED if unroll else tir.ForKind.SERIAL)
 
-    def pieces(self, total: int, size: int) -> Iterator[tuple[Index, int]]:
+    def pieces(self, total: int, size: int, *, unroll: bool = False) -> Iterator[tuple[Index, int]]:
         """(start, length) of each piece: a loop over the whole ones, then what remains."""
-        for number in self.loop(total // size):
+        for number in self.loop(total // size, unroll=unroll):
             yield number * size, size
         if total % size:
             yield total - total % size, total % size

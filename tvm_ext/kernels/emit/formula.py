@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from tvm import tir
 
 from tvm_ext.ir.index_map import View
+from tvm_ext.ir.quantization import BYTE_DTYPES
 from tvm_ext.kernels.emit import maths
 from tvm_ext.kernels.emit.code import Code
-from tvm_ext.kernels.emit.steps import LOAD, Bounds, Step, analyse
+from tvm_ext.kernels.emit.steps import LITERAL, LOAD, Bounds, Step, analyse
 from tvm_ext.kernels.emit.vectors import Value, element_type, lanes_of, literal
 
 
@@ -83,6 +84,26 @@ class Formula:
     def plain_load(self) -> tuple[int, View] | None:
         """The operand and its view, if the formula only reads."""
         return self.steps[0].detail if [step.op for step in self.steps] == [LOAD] else None
+
+    @property
+    def has_bytes(self) -> bool:
+        return any(step.dtype in BYTE_DTYPES for step in self.steps)
+
+    def shifted_load(self, dtype: str, shift: int) -> tuple[int, View] | None:
+        """The operand and its view, if its elements are `dtype`, and the results plus `shift`."""
+        number = len(self.steps) - 1
+        if "int" not in dtype:
+            return self.plain_load if self.dtype == dtype else None
+        if len(self.loads) != 1:
+            return None
+        while (step := self.steps[number]).op in ("cast", "add", "subtract"):
+            if step.dtype not in ("int16", "int32"):  # it may wrap or round
+                return None
+            number, *others = step.arguments
+            if any(self.steps[other].op != LITERAL for other in others):
+                return None
+            shift += sum(self.steps[n].number for n in others) * (1 if step.op == "add" else -1)
+        return step.detail if (step.op, step.dtype, shift) == (LOAD, dtype, 0) else None
 
     def bounds(self) -> Bounds:
         """The least and greatest value that an integer formula can have."""

@@ -2,35 +2,64 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from tvm_ext.ir.index_map import Shape, View
-from tvm_ext.kernels.emit.code import Array
+from tvm_ext.kernels.emit.code import Array, Code
 from tvm_ext.kernels.emit.indices import Index, digits_of, ramp
-from tvm_ext.kernels.emit.vectors import Value
+from tvm_ext.kernels.emit.vectors import Value, joined, parts
 
 
 @dataclass(frozen=True)
 class Place:
-    """`lanes` neighbours along one axis of a shape."""
+    """`lanes` neighbours along one axis of a shape, at `pixels` neighbours along the one before."""
 
     shape: Shape
     position: tuple[Index, ...]
     lanes: int
     axis: int = -1
+    pixels: int = 1
+
+    @property
+    def width(self) -> int:
+        """The lanes of a value at this place."""
+        return self.pixels * self.lanes
 
     @property
     def flat(self) -> Index:
         return _flat_index(self.shape, self.position)
 
     def load(self, array: Array, view: View) -> Value:
+        if self.pixels > 1:
+            if self._is_unbroken(view):
+                return array.load(locate(view, self.shape, self.position), self.width)
+            return joined([place.load(array, view) for place in self._each_pixel()])
         stride = view.stride(self.shape, self.axis) if self.lanes > 1 else 1
         if stride is not None:
             return array.load(locate(view, self.shape, self.position), self.lanes, stride)
         position = list(self.position)
         position[self.axis] = ramp(position[self.axis], self.lanes)
         return array.load(locate(view, self.shape, position))
+
+    def store(self, code: Code, array: Array, value: Value) -> None:
+        """Into an array that has this shape."""
+        if self.pixels == 1 or self._is_unbroken(View.whole(math.prod(self.shape))):
+            code.store(array, self.flat, value)
+            return
+        pieces = parts(code.hold(value), self.lanes)
+        for place, piece in zip(self._each_pixel(), pieces, strict=True):
+            code.store(array, place.flat, piece)
+
+    def _is_unbroken(self, view: View) -> bool:
+        strides = [view.stride(self.shape, axis) for axis in (self.axis - 1, self.axis)]
+        return strides == [self.lanes, 1]
+
+    def _each_pixel(self) -> Iterator["Place"]:
+        position = list(self.position)
+        for pixel in range(self.pixels):
+            position[self.axis - 1] = self.position[self.axis - 1] + pixel
+            yield replace(self, position=tuple(position), pixels=1)
 
 
 def locate(view: View, shape: Shape, position: Sequence[Index]) -> Index:

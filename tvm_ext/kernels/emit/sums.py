@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
-from tvm_ext.kernels.emit.code import Code
+from tvm_ext.kernels.emit.code import Array, Code
 from tvm_ext.kernels.emit.indices import Index
-from tvm_ext.kernels.emit.vectors import Value, literal, vector_type
+from tvm_ext.kernels.emit.vectors import Value, joined, literal, vector_type
 
 # An epilogue of more instructions runs in a loop of its own, which keeps the code small.
 UNROLLED_EPILOGUE_COST = 5
@@ -16,25 +16,34 @@ class Sums:
         self.dtype, self.lanes = dtype, lanes
         self.registers = code.registers(vector_type(dtype, lanes), pixels * vectors)
 
-    def start(self, value: Callable[[Index], Value] | None = None) -> "Sums":
+    def start(self, value: Callable[[Index], Value | None] | None = None) -> "Sums":
         """Set each sum to its vector's value, or to zero."""
         for vector in self.code.loop(self.vectors, unroll=True):
-            initial = value(vector) if value else literal(0, self.dtype, self.lanes)
+            initial = value(vector) if value else None
+            initial = literal(0, self.dtype, self.lanes) if initial is None else initial
             for pixel in self.code.loop(self.pixels, unroll=True):
                 self.code.store(self.registers, pixel * self.vectors + vector, initial)
         return self
 
+    def settled(self) -> Array:
+        """The finished sums, by pixel and then by vector."""
+        return self.registers
+
     def drain(
-        self, cost: int, vectors: range | None = None
+        self, cost: int, vectors: range | None = None, *, together: int = 1
     ) -> Iterator[tuple[Index, Index, Value]]:
-        """(pixel, vector, sum) for an epilogue of the given cost."""
-        code, source = self.code, self.registers
-        unroll = cost <= UNROLLED_EPILOGUE_COST
+        """(pixel, vector, sum) for an epilogue of the given cost.
+
+        Each sum has the lanes of up to `together` pixels, from that one on.
+        """
+        code, unroll = self.code, cost <= UNROLLED_EPILOGUE_COST
+        source = settled = self.settled()
         if not unroll:
             source = code.registers(source.dtype, self.pixels * self.vectors)
             for slot in code.loop(self.pixels * self.vectors, unroll=True):
-                code.store(source, slot, self.registers.load(slot))
+                code.store(source, slot, settled.load(slot))
         vectors = range(self.vectors) if vectors is None else vectors
         for vector in code.loop(vectors.stop, vectors.start, unroll=unroll):
-            for pixel in code.loop(self.pixels, unroll=unroll):
-                yield pixel, vector, source.load(pixel * self.vectors + vector)
+            for pixel, count in code.pieces(self.pixels, together, unroll=unroll):
+                slots = [(pixel + next_) * self.vectors + vector for next_ in range(count)]
+                yield pixel, vector, joined([source.load(slot) for slot in slots])

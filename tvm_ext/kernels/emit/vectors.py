@@ -43,6 +43,17 @@ def pick(vectors: Sequence[Value], lanes: Sequence[int]) -> Value:
     return tir.Shuffle(list(vectors), [tir.IntImm("int32", int(lane)) for lane in lanes])
 
 
+def joined(vectors: Sequence[Value]) -> Value:
+    """The vectors end to end."""
+    return vectors[0] if len(vectors) == 1 else pick(vectors, range(sum(map(lanes_of, vectors))))
+
+
+def parts(value: Value, lanes: int) -> list[Value]:
+    """A vector cut into pieces of this many lanes."""
+    starts = range(0, lanes_of(value), lanes)
+    return [value] if len(starts) == 1 else [pick([value], range(s, s + lanes)) for s in starts]
+
+
 def resized(value: Value, lanes: int, fill: float = 0) -> Value:
     """The first lanes of a vector, or the vector with more lanes that hold `fill`."""
     have = lanes_of(value)

@@ -11,7 +11,9 @@ from tvm.target import Target, codegen
 
 from tvm_ext.kernels.emit.code import Code
 from tvm_ext.kernels.emit.steps import Bounds, Step
+from tvm_ext.kernels.emit.sums import UNROLLED_EPILOGUE_COST
 from tvm_ext.kernels.emit.vectors import Value, lanes_of, literal, reinterpret, vector_type
+from tvm_ext.kernels.isa.depthwise import Depthwise
 from tvm_ext.kernels.isa.product import Product
 from tvm_ext.support.target import architecture, triple
 
@@ -22,6 +24,9 @@ KIB = 1024
 class Cpu(abc.ABC):
     family: ClassVar[str]  # LLVM's name for the architecture
     known_features: ClassVar[tuple[str, ...]]  # those that change our code
+    byte_pixels: ClassVar[int] = 1  # whose vectors are narrowed to 8 bits and moved as one
+    starts_from_bias: ClassVar[bool] = False  # whether sums do, instead of adding it at the end
+    unrolled_cost: ClassVar[int] = UNROLLED_EPILOGUE_COST  # of the longest epilogue to unroll
 
     features: tuple[str, ...]
     lanes: int  # float32 values in a vector
@@ -55,6 +60,10 @@ class Cpu(abc.ABC):
     @abc.abstractmethod
     def integer_product(self, inputs: Bounds, weights: Bounds) -> Product:
         """The fastest exact step. Both bounds are within int16, and the inputs' include zero."""
+
+    def integer_depthwise(self, inputs: Bounds, weights: Bounds) -> Depthwise:
+        """The fastest step. The caller checks that one in float32 is exact."""
+        return Depthwise()
 
     def narrowed(
         self, steps: Sequence[Step], values: Mapping[int, Value], number: int

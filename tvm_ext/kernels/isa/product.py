@@ -1,10 +1,13 @@
 """The multiply-add step of a register tile, at the heart of convolutions and matrix products."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 from tvm import tir
 
+from tvm_ext.kernels.emit.code import Array, Code
 from tvm_ext.kernels.emit.indices import Index
 from tvm_ext.kernels.emit.steps import Bounds
 from tvm_ext.kernels.emit.sums import Sums
@@ -19,6 +22,22 @@ from tvm_ext.kernels.emit.vectors import (
 )
 
 Loader = Callable[[Index], Value]
+StepLoader = Callable[[int, Index], Value]  # by step and vector
+
+
+@dataclass(frozen=True)
+class Run:
+    """Where the inputs of some steps lie. An instruction set may load several at once."""
+
+    array: Array
+    start: Index
+    pixel_stride: int
+    offsets: Sequence[int]  # of each step
+
+    def load(self, step: int, pixel: Index, elements: int) -> Value:
+        return self.array.load(
+            self.start + self.offsets[step] + pixel * self.pixel_stride, elements
+        )
 
 
 @dataclass(frozen=True)
@@ -39,13 +58,17 @@ class StepCost:
         limit = max(products, loads, self.latency_cycles, waiting_cycles)
         return limit + self.pixel_cycles * pixels + self.vector_cycles * vectors + self.loop_cycles
 
+    def ending_cycles(self, pixels: int, vectors: int) -> float:
+        """To start and finish a tile, as far as that depends on its shape."""
+        return 0
+
 
 @dataclass(frozen=True)
 class Product:
     """A plain multiply and add, for which LLVM picks the instructions.
 
-    A subclass replaces the instruction in `accumulate`, or the whole step in `multiply_add` and
-    `most_pixels`. Integer products are exact: none saturates.
+    A subclass replaces the instruction in `accumulate`, the whole step in `multiply_add` and
+    `most_pixels`, or several steps in `multiply_run`. Integer products are exact: none saturates.
     """
 
     cost: StepCost
@@ -54,20 +77,41 @@ class Product:
     depth: int = 1  # input channels that one instruction sums into each lane
     shift: int = 0  # added to the inputs so that they fit `data`; the sums start corrected
     spare_registers: int = 1  # for the input, and for a product if adding is a second instruction
+    run_steps: int = 1  # that the innermost loop takes at once
 
     @property
     def total(self) -> str:
         return "float32" if self.data == "float32" else "int32"
 
     def encode(self, value: Value) -> Value:
-        if self.shift:
-            value = convert(value, "int32") + literal(self.shift, "int32", lanes_of(value))
-        return convert(value, self.data)
+        return encoded(value, self.data, self.shift)
+
+    def fitted(self, pixels: int, steps: int, pixel_stride: int) -> "Product":
+        """The variant for rows of this many pixels, whose inputs lie this far apart.
+
+        `steps` counts those of one tap. Only the arrangement of the weights may differ.
+        """
+        return self
+
+    def arrange(self, steps: np.ndarray) -> np.ndarray:
+        """A panel's weights, given as (tap, step, output, depth), in the order they are read."""
+        return steps
+
+    def sums(self, code: Code, lanes: int, pixels: int, vectors: int) -> Sums:
+        return Sums(code, self.total, lanes, pixels, vectors)
 
     def most_pixels(self, registers: int, vectors: int) -> int:
         """The height of the tallest tile of this width."""
         # LLVM loads the inputs of a still taller tile early, and spills.
         return min((registers - vectors - self.spare_registers) // vectors, registers * 5 // 8)
+
+    def multiply_run(
+        self, sums: Sums, inputs: Run, weights: StepLoader, pixels: range | None = None
+    ) -> None:
+        """Up to `run_steps` steps, on inputs that are in memory."""
+        for step in range(len(inputs.offsets)):
+            load = partial(inputs.load, step, elements=self.depth)
+            self.multiply_add(sums, load, partial(weights, step), pixels)
 
     def multiply_add(
         self, sums: Sums, inputs: Loader, weights: Loader, pixels: range | None = None
@@ -88,6 +132,13 @@ class Product:
     def accumulate(self, total: Value, spread: Value, weights: Value) -> Value:
         """Each lane of `spread` holds the same `depth` inputs; several make one int32."""
         return tir.Add(tir.Mul(convert(spread, self.total), convert(weights, self.total)), total)
+
+
+def encoded(value: Value, dtype: str, shift: int) -> Value:
+    """An input as an instruction takes it."""
+    if shift:
+        value = convert(value, "int32") + literal(shift, "int32", lanes_of(value))
+    return convert(value, dtype)
 
 
 def fit_bytes(inputs: Bounds, weights: Bounds) -> bool:

@@ -10,10 +10,10 @@ from tvm_ext.ir.graph import Node
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import ceil_div, least
-from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.kernel import Schedule, imbalance
 from tvm_ext.kernels.loops import winograd
 from tvm_ext.kernels.loops.contraction import ContractionKernel
+from tvm_ext.kernels.loops.ending import Ending
 from tvm_ext.kernels.loops.feed import Feed
 from tvm_ext.kernels.loops.tile import tiles
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
@@ -71,6 +71,7 @@ class Convolution(ContractionKernel):
         rows, columns = c.window.rows.outputs, c.window.columns.outputs
         bands, panels = ceil_div(rows, band), ceil_div(c.vectors, schedule.vectors)
         feed = Feed(arguments, c, self.data, band, columns)
+        ending = Ending(arguments, self.epilogue, c.output_shape, c.product.total)
         held = code.variable(-1) if feed.is_staged else None
         for image, number, panel in code.tasks(c.batch, bands, panels):
             top = number * band
@@ -78,15 +79,14 @@ class Convolution(ContractionKernel):
                 with code.when_new(held, image * bands + number):
                     feed.stage_rows(image, top)
             for first, vectors in code.piece(panel, c.vectors, schedule.vectors):
-                tile, cost = (schedule.pixels, vectors), self.epilogue.cost
+                tile = (schedule.pixels, vectors)
                 end, count = c.panel_start(first + vectors), band * ceil_div(columns, tile[0])
                 ahead = c.lookahead(code, packed[0], end, vectors, count) if panels > 1 else None
                 for row in code.loop(least(band, rows - top)):
                     start = (0, first, row) if feed.is_staged else (image, first, top + row)
-                    sums = c.row(code, feed.source, feed.window, packed, start, tile, cost, ahead)
+                    sums = c.row(code, feed.source, feed.window, packed, start, tile, ending, ahead)
                     for vector, x, total in sums:
-                        place = Place(c.output_shape, (image, vector, top + row, x, 0), c.lanes)
-                        arguments.finish(self.epilogue, place, total)
+                        ending.finish((image, vector, top + row, x, 0), total)
 
 
 class ConvolutionMatcher(Matcher):

@@ -17,6 +17,7 @@ from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import resized
 from tvm_ext.kernels.kernel import Schedule, imbalance
 from tvm_ext.kernels.loops.contraction import ContractionKernel
+from tvm_ext.kernels.loops.ending import Ending
 from tvm_ext.kernels.loops.feed import Feed
 from tvm_ext.kernels.loops.tile import tiles
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
@@ -88,6 +89,7 @@ class Matmul(ContractionKernel):
         code, c, band, pixels = arguments.code, self.contraction, schedule.band, schedule.pixels
         bands, panels = ceil_div(self.rows, band), ceil_div(c.vectors, schedule.vectors)
         feed = Feed(arguments, c, self.data, 1, band)
+        ending = self._ending(arguments)
         held = code.variable(-1) if feed.is_staged else None
         if self.right:
             weights = code.scratch("float32", c.panel_start(schedule.vectors))
@@ -113,9 +115,9 @@ class Matmul(ContractionKernel):
                 for tile in code.loop(count):
                     row = code.hold(least(tile * pixels, band - pixels))
                     start = (0, 0, 0, row) if feed.is_staged else (image, 0, 0, top + row)
-                    sums = c.start(code, arguments.packed, first, pixels, vectors)
+                    sums = c.start(code, arguments.packed, first, pixels, vectors, ending)
                     c.add_channels(sums, feed.source, start, weights, offset, lookahead=ahead)
-                    self._finish(arguments, sums, (image, top + row, first), units)
+                    self._finish(ending, sums, (image, top + row, first), units)
 
     def _pack_right(
         self, arguments: Arguments, weights: Array, start: tuple[Index, Index], units: int
@@ -130,20 +132,26 @@ class Matmul(ContractionKernel):
                 value = resized(arguments.value(self.right, place), c.lanes)
                 code.store(weights, channel * vectors * c.lanes + unit, value)
 
+    def _ending(self, arguments: Arguments) -> Ending:
+        c = self.contraction
+        if self.units is not None:
+            return Ending(arguments, self.epilogue, (c.batch, self.rows, self.units))
+        shape = (c.batch, c.vectors, self.rows, c.lanes)
+        return Ending(arguments, self.epilogue, shape, c.product.total)
+
     def _finish(
-        self, arguments: Arguments, sums: Sums, start: tuple[Index, Index, Index], units: int
+        self, ending: Ending, sums: Sums, start: tuple[Index, Index, Index], units: int
     ) -> None:
-        c, (image, row, first) = self.contraction, start
-        whole, rest = divmod(units, c.lanes)
-        for vectors, lanes in ((range(whole), c.lanes), (range(whole, sums.vectors), rest)):
-            for pixel, vector, total in sums.drain(self.epilogue.cost, vectors) if vectors else ():
-                if self.units is None:
-                    shape = (c.batch, c.vectors, self.rows, c.lanes)
-                    place = Place(shape, (image, first + vector, row + pixel, 0), lanes)
-                else:
-                    position = (image, row + pixel, (first + vector) * c.lanes)
-                    place = Place((c.batch, self.rows, self.units), position, lanes)
-                arguments.finish(self.epilogue, place, resized(total, lanes))
+        lanes, (image, row, first) = self.contraction.lanes, start
+        whole, rest = divmod(units, lanes)
+        for pixel, vector, total in ending.drain(sums, range(whole)) if whole else ():
+            if self.units is None:
+                ending.finish((image, first + vector, row + pixel, 0), total)
+            else:
+                ending.finish((image, row + pixel, (first + vector) * lanes), total)
+        last = range(whole, sums.vectors)
+        for pixel, vector, total in sums.drain(self.epilogue.cost, last) if rest else ():
+            ending.finish((image, row + pixel, (first + vector) * lanes), resized(total, rest))
 
 
 class MatmulMatcher(Matcher):

@@ -6,7 +6,7 @@ wide tensors between them never exist.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -21,19 +21,27 @@ from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, greatest, least
 from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.sums import Sums
-from tvm_ext.kernels.emit.vectors import Value, convert, literal, splat
+from tvm_ext.kernels.emit.vectors import Value, convert, joined, lanes_of, literal, splat
 from tvm_ext.kernels.isa.cpu import KIB
+from tvm_ext.kernels.isa.depthwise import Depthwise, Row
 from tvm_ext.kernels.kernel import Kernel, Schedule, result_workload
 from tvm_ext.kernels.loops import winograd
 from tvm_ext.kernels.loops.contraction import Contraction, Source
+from tvm_ext.kernels.loops.ending import Ending
 from tvm_ext.kernels.loops.ring import Neighbour, Ring
 from tvm_ext.kernels.loops.tile import MOST_PIXELS, Tile, even_sizes, tiles
-from tvm_ext.kernels.loops.window import live_taps, row_tiles, unit_window, window_workload
+from tvm_ext.kernels.loops.window import (
+    live_range,
+    live_taps,
+    row_tiles,
+    unit_window,
+    window_workload,
+)
 from tvm_ext.kernels.select.anchors import Contracting, Windowed
 from tvm_ext.kernels.select.formulas import Declined
 from tvm_ext.kernels.select.matcher import CHEAP_STEPS, Draft, Fused, Matcher, Proposal
 
-Reader = Callable[[Index, Index], Value]  # the input vector at (row, column)
+Reader = Callable[[Index, Index, int], Value]  # some encoded pixels, from (row, column) on
 _TILES_TRIED = 4
 _EXACT_FLOAT = 2**24
 _WORTH_KEEPING_BYTES = 96 * KIB  # a smaller tensor stays in cache between kernels anyway
@@ -41,7 +49,7 @@ _WORTH_KEEPING_BYTES = 96 * KIB  # a smaller tensor stays in cache between kerne
 
 @dataclass(frozen=True)
 class Sliding(Kernel):
-    """Sums are float32. For 8-bit data that is exact, which the matcher checks."""
+    """Sums are float32 unless `step` has integers. The matcher checks that either is exact."""
 
     operation: str  # "depthwise", "max_pool" or "avg_pool"
     batch: int
@@ -52,6 +60,7 @@ class Sliding(Kernel):
     epilogue: Formula
     before: Neighbour | None = None
     after: Neighbour | None = None
+    step: Depthwise = field(default_factory=Depthwise)
 
     @property
     def kind(self) -> str:
@@ -85,14 +94,14 @@ class Sliding(Kernel):
         total = 0
         if self.before:
             slab = self.chunks if self.after else vectors
-            total += Ring.size_bytes(self.before.contraction, self.window.rows, slab)
+            total += Ring.size_bytes(self.before.contraction, self.window.rows, self.step, slab)
         if self.after:
             total += self.window.columns.outputs * self.after.contraction.pixel_bytes
         return total
 
     def schedules(self) -> list[Schedule]:
         columns = self.window.columns
-        room = min(self.cpu.registers - min(columns.taps, 7) - 2, MOST_PIXELS)
+        room = min(self.step.most_pixels(self.cpu.registers, columns), MOST_PIXELS)
         widths = sorted(even_sizes(columns.outputs, room), key=partial(_row_cost, columns))
         stack = self.cpu.stack_bytes
         before = [t for t in self._tiles(self.before) if self._scratch_bytes(t.vectors) <= stack]
@@ -110,7 +119,8 @@ class Sliding(Kernel):
         if self.before:
             packed += self.before.contraction.pack(left.pop(0), schedule.vectors)
         if self.operation == "depthwise":
-            packed.append(left.pop(0).astype("float32").reshape(-1))
+            columns = self.window.columns
+            packed += self.step.pack(left.pop(0).reshape(-1, columns.taps, self.cpu.lanes), columns)
         if self.after:
             packed += self.after.contraction.pack(left.pop(0), schedule.vectors_after)
         return packed
@@ -119,86 +129,95 @@ class Sliding(Kernel):
         return self.after.formula if self.after else self.epilogue
 
     def emit(self, arguments: Arguments, schedule: Schedule) -> None:
-        code, lanes, columns = arguments.code, self.cpu.lanes, self.window.columns
+        code, step, (rows, columns) = arguments.code, self.step, self.window
         # A slab is the chunks that pass through the stages together.
         slab = self.chunks if self.after else schedule.vectors or 1
-        slabs, shape = ceil_div(self.chunks, slab), self._shape(result=True)
+        slabs = ceil_div(self.chunks, slab)
+        total = step.total if self.operation == "depthwise" else None
+        ending = Ending(arguments, self.epilogue, self._shape(result=True), total)
         ring = self.before and Ring(
-            arguments, schedule, self.before, self.data, reader=self.window.rows, slab=slab
+            arguments, schedule, self.before, self.data, reader=rows, step=step, slab=slab
         )
         line = self.after.contraction.staging(code, 1, columns.outputs) if self.after else None
-        for image, number, y in code.tasks(self.batch, slabs, self.window.rows.outputs):
+        for image, number, y in code.tasks(self.batch, slabs, rows.outputs):
             if ring:
                 ring.fill(image, number, y)
             for local in code.loop(least(slab, self.chunks - number * slab)):
                 chunk = code.hold(number * slab + local)
                 read: Reader = partial(self._read, arguments, image, chunk)
                 read = partial(ring.load, local) if ring else read
-                for x, total in self._row(arguments, read, chunk, y, schedule.width):
-                    place = Place(shape, (image, chunk, y, x, 0), lanes)
+                for x, sums in self._row(ending, read, chunk, y, schedule.width):
+                    position = (image, chunk, y, x, 0)
                     if line and self.after:
                         product, at = self.after.contraction.product, (0, chunk, 0, x, 0)
-                        kept = arguments.value(self.epilogue, place, total, dtype=product.total)
+                        kept = ending.value(position, sums, product.total)
                         code.store(line.array, line.locate(*at), product.encode(kept))
                     else:
-                        arguments.finish(self.epilogue, place, total)
+                        ending.finish(position, sums)
             if line:
                 self._project(arguments, schedule, line, image, y)
 
-    def _read(self, arguments: Arguments, image: Index, chunk: Index, y: Index, x: Index) -> Value:
-        place = Place(self._shape(result=False), (image, chunk, y, x, 0), self.cpu.lanes)
-        return arguments.value(self.data, place, dtype="float32")
+    def _read(
+        self, arguments: Arguments, image: Index, chunk: Index, y: Index, x: Index, pixels: int
+    ) -> Value:
+        shape, position = self._shape(result=False), (image, chunk, y, x, 0)
+        place = Place(shape, position, self.cpu.lanes, pixels=pixels)
+        return self.step.encode(arguments.value(self.data, place, dtype=self.step.total))
 
     def _row(
-        self, arguments: Arguments, read: Reader, chunk: Index, y: Index, width: int
+        self, ending: Ending, read: Reader, chunk: Index, y: Index, width: int
     ) -> Iterator[tuple[Index, Value]]:
-        code, lanes, (rows, columns) = arguments.code, self.cpu.lanes, self.window
-        lowest = literal(-np.inf, "float32", lanes)
+        arguments, lanes, (rows, columns) = ending.arguments, self.cpu.lanes, self.window
+        code, first = arguments.code, chunk * rows.taps
+        packed = arguments.packed[self.before.contraction.arrays if self.before else 0 :]
+        initial: Value | None = literal(-np.inf, "float32", lanes)
+        if self.operation != "max_pool":
+            start, stop = live_range(rows, y)
+            initial = ending.start(chunk, self.step.correction(packed, first + start, first + stop))
         for x, pixels, taps in row_tiles(code, columns, width):
-            sums = Sums(code, "float32", lanes, pixels, 1)
-            sums.start((lambda _: lowest) if self.operation == "max_pool" else None)
-            # Each input is loaded once, and serves every tap that falls on it.
-            served: dict[int, list[tuple[int, int]]] = {}
-            for j, live in enumerate(taps):
-                for pixel in live:
-                    served.setdefault(columns.source(pixel, j), []).append((pixel, j))
+            sums = Sums(code, self.step.total, lanes, pixels, 1).start(lambda _: initial)
             for i in live_taps(code, rows, y):
-                source_row = code.hold(rows.source(y, i))
-                weights = self._weights(arguments, chunk * rows.taps + i)
-                for offset in sorted(served):
-                    value = code.hold(read(source_row, x * columns.stride + offset))
-                    for pixel, j in served[offset]:
-                        total = sums.registers.load(pixel)
-                        if self.operation == "max_pool":
-                            total = arguments.combine("maximum", total, value)
-                        else:
-                            total = tir.Add(tir.Mul(value, weights[j]) if weights else value, total)
-                        code.store(sums.registers, pixel, total)
-            for pixel, _, total in sums.drain(self.epilogue.cost):
+                at = code.hold(rows.source(y, i))
+                row = Row(columns, taps, lambda offset, n: read(at, x * columns.stride + offset, n))
+                if self.operation == "depthwise":
+                    self.step.add_row(sums, row, packed, first + i)
+                else:
+                    self._pool(arguments, sums, row)
+            for pixel, _, total in ending.drain(sums):
                 if self.counted:
-                    count = _counted(rows, self.counted[0], y)
-                    count *= _counted(columns, self.counted[1], x + pixel)
-                    total *= splat(1 / convert(as_expr(greatest(count, 1)), "float32"), lanes)
+                    each = range(lanes_of(total) // lanes)
+                    total *= joined([self._share(y, x + pixel + other) for other in each])
                 yield x + pixel, total
 
-    def _weights(self, arguments: Arguments, row: Index) -> list[Value]:
-        if self.operation != "depthwise":
-            return []
-        array = arguments.packed[self.before.contraction.arrays if self.before else 0]
-        code, taps, lanes = arguments.code, self.window.columns.taps, self.cpu.lanes
-        return [code.hold(array.load((row * taps + j) * lanes, lanes)) for j in range(taps)]
+    def _share(self, y: Index, x: Index) -> Value:
+        """Of each input in an average."""
+        assert self.counted
+        rows, columns = map(_counted, self.window, self.counted, (y, x))
+        count = convert(as_expr(greatest(rows * columns, 1)), "float32")
+        return splat(1 / count, self.cpu.lanes)
+
+    def _pool(self, arguments: Arguments, sums: Sums, row: Row) -> None:
+        for offset, served in row.served().items():
+            value = sums.code.hold(row.read(offset, 1))
+            for pixel, _ in served:
+                total = sums.registers.load(pixel)
+                if self.operation == "max_pool":
+                    total = arguments.combine("maximum", total, value)
+                else:
+                    total = tir.Add(value, total)
+                sums.code.store(sums.registers, pixel, total)
 
     def _project(
         self, arguments: Arguments, schedule: Schedule, line: Source, image: Index, y: Index
     ) -> None:
         assert self.after
-        code, c, formula = arguments.code, self.after.contraction, self.after.formula
+        code, c = arguments.code, self.after.contraction
+        ending = Ending(arguments, self.after.formula, c.output_shape, c.product.total)
         packed = arguments.packed[-c.arrays :]
         for first, vectors in code.pieces(c.vectors, schedule.vectors_after):
             start, tile = (0, first, 0), (schedule.pixels_after, vectors)
-            for vector, x, total in c.row(code, line, c.window, packed, start, tile, formula.cost):
-                place = Place(c.output_shape, (image, vector, y, x, 0), c.lanes)
-                arguments.finish(formula, place, total)
+            for vector, x, total in c.row(code, line, c.window, packed, start, tile, ending):
+                ending.finish((image, vector, y, x, 0), total)
 
 
 def _counted(axis: Axis, counted: range, output: Index) -> Index:
@@ -260,18 +279,24 @@ class SlidingMatcher(Matcher):
         if before:
             first = Neighbour(_by_rows(draft.contraction(before, source), before), source)
             data = draft.between(before, group)
-        if data.dtype != "float32":
-            weights = np.abs(group.node.inputs[1].value.astype("int64"))
-            if max(map(abs, data.bounds())) * int(weights.sum(axis=(2, 3)).max()) >= _EXACT_FLOAT:
-                raise Declined("its integer sums may reach 2^24, beyond which float32 rounds")
+        step = Depthwise() if data.dtype == "float32" else self._integer_step(group, data)
         epilogue = draft.between(group, after) if after else draft.epilogue(group)
         if after:
             c = _by_rows(draft.contraction(after, epilogue), after)
             last = Neighbour(c, draft.epilogue(after))
         batch, chunks = group.node.tensor.shape[:2]
         geometry = (group.operation, batch, chunks, group.window, group.counted)
-        kernel = Sliding(self.cpu, *geometry, data, epilogue, first, last)
+        kernel = Sliding(self.cpu, *geometry, data, epilogue, first, last, step)
         return draft.finish(kernel, before, group, after)
+
+    def _integer_step(self, group: Windowed, data: Formula) -> Depthwise:
+        (low, high), weights = data.bounds(), group.node.inputs[1].value.astype("int64")
+        inputs = min(low, 0), max(high, 0)  # padding is zero
+        step = self.cpu.integer_depthwise(inputs, (int(weights.min()), int(weights.max())))
+        greatest_sum = max(-low, high) * int(np.abs(weights).sum(axis=(2, 3)).max())
+        if step.total == "float32" and greatest_sum >= _EXACT_FLOAT:
+            raise Declined("its integer sums may reach 2^24, beyond which float32 rounds")
+        return step
 
 
 def _by_rows(c: Contraction, group: Contracting) -> Contraction:

@@ -8,12 +8,13 @@ register tile's vectors, in the very order that they are read.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tvm_ext.ir.index_map import Shape, View
+from tvm_ext.ir.quantization import BYTE_DTYPES
 from tvm_ext.ir.windows import Window
 from tvm_ext.kernels.emit.code import LINE_BYTES, Array, Code
 from tvm_ext.kernels.emit.formula import Formula
@@ -21,12 +22,13 @@ from tvm_ext.kernels.emit.indices import Index, ceil_div, quotient
 from tvm_ext.kernels.emit.places import locate
 from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import Value
-from tvm_ext.kernels.isa.product import Product
+from tvm_ext.kernels.isa.product import Product, Run
 from tvm_ext.kernels.kernel import Kernel, result_workload
+from tvm_ext.kernels.loops.ending import Ending
 from tvm_ext.kernels.loops.window import live_taps, row_tiles, window_workload
 
-_COLUMN, _INNER = 3, 4
-_MOST_PREFETCHES = 16  # between two chunks; more would wait for each other
+_CHUNK, _COLUMN, _INNER = 1, 3, 4
+_MOST_PREFETCHES = 16  # between two runs; more would wait for each other
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Lookahead:
-    """Fetches the next panel of weights from memory, a little with each chunk of this one."""
+    """Fetches the next panel of weights from memory, a little with each run of this one."""
 
     weights: Array
     cursor: Array
@@ -89,6 +91,11 @@ class Contraction:
         return self.window.taps * self.depth // self.product.depth
 
     @property
+    def run_chunks(self) -> int:
+        """The chunks that the innermost loop takes at once."""
+        return max(self.product.run_steps * self.product.depth // self.padded_inner, 1)
+
+    @property
     def cycles(self) -> float:
         return self.window.pixels * self.vectors * (self.steps / 2 + 2)
 
@@ -104,6 +111,11 @@ class Contraction:
     def arrays(self) -> int:
         """How many arrays `pack` returns."""
         return 2 if self.product.shift else 1
+
+    def using(self, product: Product) -> "Contraction":
+        c, columns = replace(self, product=product), self.window.columns
+        shape = columns.outputs, c.depth // product.depth, c.padded_inner * columns.stride
+        return replace(c, product=product.fitted(*shape))
 
     def panel_start(self, vector: Index) -> Index:
         return vector * (self.window.taps * self.depth * self.lanes)
@@ -139,6 +151,7 @@ class Contraction:
         for first in range(0, self.vectors, vectors):
             panel = used[first * self.lanes : (first + vectors) * self.lanes]
             steps = panel.reshape(len(panel), -1, product.depth, taps).transpose(3, 1, 0, 2)
+            steps = product.arrange(steps)
             packed[self.panel_start(first) :][: panel.size].reshape(steps.shape)[...] = steps
         if not product.shift:
             return [packed]
@@ -146,10 +159,17 @@ class Contraction:
 
     def reads_in_place(self, data: Formula) -> bool:
         """Whether the loops can read the input where it is, rather than from a staged copy."""
-        if data.plain_load is None or self.product.data != "float32":
+        product, shape = self.product, self.input_shape
+        if (load := data.shifted_load(product.data, product.shift)) is None:
             return False
-        view, shape = data.plain_load[1], self.input_shape
-        return None not in (view.stride(shape, _COLUMN), view.stride(shape, _INNER))
+        chunk, column, inner = (load[1].stride(shape, a) for a in (_CHUNK, _COLUMN, _INNER))
+        if None in (column, inner) or (chunk is None and self.run_chunks > 1):
+            return False
+        if product.data == "float32":
+            return True
+        # Integers must lie as a staged copy's would, and no tap may be skipped as padding.
+        whole = product.data in BYTE_DTYPES and self.inner == self.padded_inner and inner == 1
+        return whole and column in (0, self.inner) and not any(a.is_padded for a in self.window)
 
     def staging(self, code: Code, rows: int, columns: int) -> Source:
         shape = (1, self.chunks, rows, columns, self.padded_inner)
@@ -160,18 +180,21 @@ class Contraction:
     ) -> Lookahead | None:
         """Spread the panel that starts at element `end` over this many tiles."""
         lines = self.weight_bytes * vectors // self.vectors // LINE_BYTES
-        chunks = tiles * self.window.taps * (self.channels // self.inner)
-        if not chunks or lines > _MOST_PREFETCHES * chunks:
+        runs = tiles * self.window.taps * (self.channels // self.inner // self.run_chunks)
+        if not runs or lines > _MOST_PREFETCHES * runs:
             return None
-        return Lookahead(weights, code.variable(end), ceil_div(lines, chunks))
+        return Lookahead(weights, code.variable(end), ceil_div(lines, runs))
 
     def start(
-        self, code: Code, packed: Sequence[Array], first: Index, pixels: int, vectors: int
-    ) -> Sums:
-        sums = Sums(code, self.product.total, self.lanes, pixels, vectors)
-        if not self.product.shift:
-            return sums.start()
-        return sums.start(lambda v: packed[1].load((first + v) * self.lanes, self.lanes))
+        self, code: Code, packed: Sequence[Array], first: Index, pixels: int, vectors: int,
+        ending: Ending | None = None,
+    ) -> Sums:  # fmt: skip
+        def initial(vector: Index) -> Value | None:
+            at = (first + vector) * self.lanes
+            correction = packed[1].load(at, self.lanes) if self.product.shift else None
+            return ending.start(first + vector, correction) if ending else correction
+
+        return self.product.sums(code, self.lanes, pixels, vectors).start(initial)
 
     def add_channels(
         self, sums: Sums, source: Source, start: Sequence[Index], weights: Array, offset: Index,
@@ -182,25 +205,28 @@ class Contraction:
         pixel_stride = source.stride(_COLUMN) * self.window.columns.stride
         inner_stride, vector = source.stride(_INNER), self.lanes * depth
         image, first_chunk, row, column = start
-        for channel, count in code.pieces(self.depth, self.padded_inner):
+        step_size, span = sums.vectors * vector, self.run_chunks * self.padded_inner
+        places = (divmod(step * depth, self.padded_inner) for step in range(self.product.run_steps))
+        offsets = [chunk * source.stride(_CHUNK) + inner * inner_stride for chunk, inner in places]
+        for channel, count in code.pieces(self.depth, span):
             chunk = first_chunk + quotient(channel, self.padded_inner)
             inputs = code.hold(source.locate(image, chunk, row, column, 0))
             panel = code.hold(offset + channel * (sums.vectors * self.lanes))
-            if lookahead and count == self.padded_inner:
+            if lookahead and count == span:
                 lookahead.advance(code)
-            for step in code.loop(count // depth):
+            for step, steps in code.pieces(count // depth, len(offsets)):
                 x = code.hold(inputs + step * (depth * inner_stride))
-                w = code.hold(panel + step * (sums.vectors * vector))
-                self.product.multiply_add(
+                w = code.hold(panel + step * step_size)
+                self.product.multiply_run(
                     sums,
-                    lambda p: source.array.load(x + p * pixel_stride, depth),
-                    lambda v: weights.load(w + v * vector, vector),
+                    Run(source.array, x, pixel_stride, offsets[:steps]),
+                    lambda s, v: weights.load(w + (s * step_size + v * vector), vector),
                     pixels,
                 )
 
     def row(
         self, code: Code, source: Source, window: Window, packed: Sequence[Array],
-        start: tuple[Index, Index, Index], tile: tuple[int, int], cost: int,
+        start: tuple[Index, Index, Index], tile: tuple[int, int], ending: Ending,
         lookahead: Lookahead | None = None,
     ) -> Iterator[tuple[Index, Index, Value]]:  # fmt: skip
         """(vector, column, sum) along the output row at (image, first vector, row).
@@ -212,7 +238,7 @@ class Contraction:
         chunk = group * (self.chunks // self.groups)
         tap_size = self.depth * vectors * self.lanes
         for x, pixels, taps in row_tiles(code, window.columns, width):
-            sums = self.start(code, packed, first, pixels, vectors)
+            sums = self.start(code, packed, first, pixels, vectors, ending)
             for i in live_taps(code, window.rows, y):
                 for live, run in itertools.groupby(range(len(taps)), taps.__getitem__):
                     alike = list(run)
@@ -225,7 +251,7 @@ class Contraction:
                         self.add_channels(
                             sums, source, at, packed[0], offset, pixels=live, lookahead=lookahead
                         )
-            for pixel, vector, total in sums.drain(cost):
+            for pixel, vector, total in ending.drain(sums):
                 yield first + vector, x + pixel, total
 
 

@@ -9,7 +9,7 @@ from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div
 from tvm_ext.kernels.emit.places import Place
-from tvm_ext.kernels.emit.vectors import literal, resized
+from tvm_ext.kernels.emit.vectors import joined, literal, parts, resized
 from tvm_ext.kernels.loops.contraction import Contraction, Source
 
 
@@ -32,11 +32,16 @@ class Feed:
     def stage_pixels(self, start: Sequence[Index], count: int, offset: Index) -> None:
         """Evaluate `count` pixels of the input from (image, chunk, row, column) on."""
         code, c = self.arguments.code, self.contraction
-        for pixel in code.loop(count):
+        together = self.arguments.cpu.byte_pixels if self.data.has_bytes else 1
+        for pixel, pixels in code.pieces(count, together if c.padded_inner <= c.lanes else 1):
             for channel, lanes in code.pieces(c.inner, c.lanes):
-                place = Place(c.input_shape, (*start[:3], start[3] + pixel, channel), lanes)
+                position = (*start[:3], start[3] + pixel, channel)
+                place = Place(c.input_shape, position, lanes, pixels=pixels)
                 value = c.product.encode(self.arguments.value(self.data, place))
-                value = resized(value, ceil_div(lanes, c.product.depth) * c.product.depth)
+                if lanes % c.product.depth:
+                    padded = ceil_div(lanes, c.product.depth) * c.product.depth
+                    each = parts(value if pixels == 1 else code.hold(value), lanes)
+                    value = joined([resized(part, padded) for part in each])
                 code.store(self.source.array, offset + pixel * c.padded_inner + channel, value)
 
     def stage_rows(self, image: Index, first: Index) -> None:

@@ -11,10 +11,11 @@ from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.code import LINE_BYTES
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, greatest, least
-from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.vectors import Value
+from tvm_ext.kernels.isa.depthwise import Depthwise
 from tvm_ext.kernels.kernel import Schedule
 from tvm_ext.kernels.loops.contraction import Contraction, Source
+from tvm_ext.kernels.loops.ending import Ending
 from tvm_ext.kernels.loops.feed import Feed
 
 
@@ -34,25 +35,27 @@ class Ring:
 
     def __init__(
         self, arguments: Arguments, schedule: Schedule, before: Neighbour, epilogue: Formula,
-        *, reader: Axis, slab: int,
+        *, reader: Axis, step: Depthwise, slab: int,
     ) -> None:  # fmt: skip
         code, c = arguments.code, before.contraction
         self.arguments, self.schedule, self.contraction = arguments, schedule, c
-        self.epilogue, self.reader, self.slab = epilogue, reader, slab
+        self.reader, self.step, self.slab = reader, step, slab
+        self.ending = Ending(arguments, epilogue, c.output_shape, c.product.total)
         columns = c.window.columns.outputs
-        self.rows = Source.scratch(code, "float32", (slab, reader.span(), columns, c.lanes))
+        self.rows = Source.scratch(code, step.data, (slab, reader.span(), columns, c.lanes))
         self.held, self.next_row = code.variable(-1), code.variable(0)
         self.feed = Feed(arguments, c, before.formula, 1, columns)
 
     @staticmethod
-    def size_bytes(c: Contraction, reader: Axis, slab: int) -> int:
+    def size_bytes(c: Contraction, reader: Axis, step: Depthwise, slab: int) -> int:
         rows, columns = c.window
         staged = rows.span() * columns.span(columns.outputs) * c.pixel_bytes
-        return staged + 4 * slab * reader.span() * columns.outputs * c.lanes
+        elements = slab * reader.span() * columns.outputs * c.lanes
+        return staged + elements * np.dtype(step.data).itemsize
 
-    def load(self, vector: Index, y: Index, x: Index) -> Value:
-        """`vector` counts from the start of the slab."""
-        return self.rows.array.load(self._locate(vector, y, x), self.contraction.lanes)
+    def load(self, vector: Index, y: Index, x: Index, pixels: int) -> Value:
+        """Encoded for the reader's step. `vector` counts from the start of the slab."""
+        return self.rows.array.load(self._locate(vector, y, x), pixels * self.contraction.lanes)
 
     def _locate(self, vector: Index, y: Index, x: Index) -> Index:
         return self.rows.locate(vector, tir.truncmod(as_expr(y), self.reader.span()), x, 0)
@@ -81,11 +84,12 @@ class Ring:
         code, c, feed = self.arguments.code, self.contraction, self.feed
         start = (0, first, 0) if feed.is_staged else (image, first, row)
         tile, packed = (self.schedule.pixels, vectors), self.arguments.packed
-        sums = c.row(code, feed.source, feed.window, packed, start, tile, self.epilogue.cost)
+        sums = c.row(code, feed.source, feed.window, packed, start, tile, self.ending)
         for vector, x, total in sums:
-            place = Place(c.output_shape, (image, vector, row, x, 0), c.lanes)
-            value = self.arguments.value(self.epilogue, place, total, dtype="float32")
-            code.store(self.rows.array, self._locate(vector - base, row, x), value)
+            value = self.ending.value((image, vector, row, x, 0), total, self.step.total)
+            code.store(
+                self.rows.array, self._locate(vector - base, row, x), self.step.encode(value)
+            )
 
     def _prefetch(self, following: Index, vectors: int, row: Index) -> None:
         """With each row, fetch a share of the next slab's weights."""

@@ -36,8 +36,11 @@ def tiles(
                 for h, m in rows
                 for w, n in columns
             )
+            endings = sum(
+                m * n * product.cost.ending_cycles(h, w) for h, m in rows for w, n in columns
+            )
             variants = len(rows) * len(columns)  # each costs compile time and instruction cache
-            found.append(Tile(steps * cycles * (1 + 0.01 * variants), high, wide))
+            found.append(Tile((steps * cycles + endings) * (1 + 0.01 * variants), high, wide))
     return sorted(found)
 
 

@@ -15,14 +15,20 @@ def unit_window(rows: int, columns: int) -> Window:
     return Window((Axis(rows, rows), Axis(columns, columns)))
 
 
-def live_taps(code: Code, axis: Axis, output: Index) -> Iterator[Index]:
-    """A loop over the taps whose input exists."""
+def live_range(axis: Axis, output: Index) -> tuple[Index, Index]:
+    """The first tap whose input exists, and the one after the last."""
     if not axis.is_padded:
-        return code.loop(axis.taps)
+        return 0, axis.taps
     first, round_up = axis.source(output), axis.dilation - 1
     start = quotient(greatest(0 - first, 0) + round_up, axis.dilation)
     stop = quotient(greatest(axis.size - first, 0) + round_up, axis.dilation)
-    return code.loop(code.hold(least(stop, axis.taps)), code.hold(start))
+    return start, least(stop, axis.taps)
+
+
+def live_taps(code: Code, axis: Axis, output: Index) -> Iterator[Index]:
+    """A loop over the taps whose input exists."""
+    start, stop = live_range(axis, output)
+    return code.loop(code.hold(stop), code.hold(start))
 
 
 def row_tiles(code: Code, axis: Axis, width: int) -> Iterator[tuple[Index, int, Taps]]:

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tvm_ext.ir.graph import Node, TensorType
 from tvm_ext.kernels.emit.formula import Formula
@@ -85,7 +85,7 @@ class Draft:
         weights = int(values.min()), int(values.max())
         if not all(-(2**15) <= bound < 2**15 for bound in (*inputs, *weights)):
             raise Declined("its inputs or weights do not fit int16")
-        return replace(group.contraction, product=self.groups.cpu.integer_product(inputs, weights))
+        return group.contraction.using(self.groups.cpu.integer_product(inputs, weights))
 
     def finish(self, kernel: Kernel, *groups: Group | None) -> Fused:
         """The kernel gets the weights of these groups, in this order."""
