@@ -20,6 +20,7 @@ INERT = {
         f"GroupQueryAttention.{name}_norm_epsilon": "concerns inputs that are refused"
         for name in ("q", "k", "qk")
     },
+    "LinearAttention.chunk_size": "a hint for speed",
     "Optional.type": "the type of an absent value",
     "SequenceEmpty.dtype": "the type of absent values",
     **{
