@@ -81,7 +81,8 @@ def causal_conv(
     dilation, channels = node.get("dilation", 1), weight.shape[0]
     kept, stated = (weight.shape[2] - 1) * dilation, x.shape
     if channels_last := node.get("channels_last"):
-        x, past = (y and y.reshape(*y.shape[:2], channels).moveaxis(1, 2) for y in (x, past))
+        x = x.reshape(*x.shape[:2], channels).moveaxis(1, 2)
+        past = past and past.reshape(stated[0], kept, channels).moveaxis(1, 2)
     past = past or arrays.broadcast(x.like(0), (*x.shape[:2], kept))
     whole = arrays.concatenate([past, x], 2)
     window = stated_window(whole.shape[2:], weight.shape[2:], [1], [dilation], [0, 0])
