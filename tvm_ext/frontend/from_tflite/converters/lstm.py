@@ -96,6 +96,7 @@ def integer_lstm(op: Operator, *inputs: Tensor | None) -> Tensor | None:
     given = _present(inputs)
     if given[0].dtype != "int8":
         return None
+    op.option("FusedActivationFunction")  # LiteRT's integer kernel always takes tanh
     if given.keys() != {*range(9), *range(_BIAS, _PROJECTION), _HIDDEN_STATE, _CELL_STATE}:
         raise Unsupported(
             "an int8 LSTM with peepholes, projection, norms or no input gate is unsupported"
