@@ -130,7 +130,6 @@ def test_tvm_prints_its_own_diagnostics_again_after_a_failure(tmp_path, capfd):
         ({"x": (1, 8, 8, 3)}, r"has the shape \(n, 3, \?, \?\), which \(1, 8, 8, 3\) does not fit"),
         ({"x": (1, 3, 8)}, "does not fit"),
         ({"x": (-1, 3, 8, 8)}, "positive"),
-        ({"x": (0, 3, 8, 8)}, "positive"),
         ({"x": "1,3,8,8"}, "tuple of positive integers"),
         ({"x": (1, 3, 10**6, 10**6)}, "exceeds the limit"),
         ((1, 3, 8, 8), "must map names to shapes"),
@@ -138,7 +137,7 @@ def test_tvm_prints_its_own_diagnostics_again_after_a_failure(tmp_path, capfd):
 )
 def test_wrong_shapes(shapes, message, tmp_path):
     with pytest.raises(tvm_ext.Error, match=message):
-        tvm_ext.load(write_cases(tmp_path, "float[n,3,?,?] x", ["Relu(x)"]), shapes=shapes)
+        tvm_ext.load(write_cases(tmp_path, "float[n,3,?,?] x", ["Relu(x)"]), shapes=shapes, up_to={})
 
 
 @pytest.mark.parametrize("name", ["input", "serving_default_x:0", "a/b=c"])
@@ -149,8 +148,12 @@ def test_shape_spellings(name, dims):
     assert parse_shape(f"{name}={dims}") == (name, (1, 3, 224))
 
 
+def test_a_shape_may_name_its_dimensions_and_be_empty():
+    assert parse_shape("x=1,0,max_x2, w") == ("x", (1, 0, "max_x2", "w"))
+
+
 @pytest.mark.parametrize(
-    "text", ["1,3", "=1,3", "x=", "x=1,,3", "x=-1,3", "x=0", "x=1.5", "x=[1,3"]
+    "text", ["1,3", "=1,3", "x=", "x=1,,3", "x=-1,3", "x=3n", "x=1.5", "x=[1,3"]
 )
 def test_misspelled_shapes(text):
     with pytest.raises(tvm_ext.Error, match="--shape input=1,3,224,224"):

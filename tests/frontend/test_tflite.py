@@ -245,7 +245,7 @@ def test_a_placeholder_image_size_is_not_taken_silently(tmp_path):
     m = Writer()
     m.op("RELU", [m.input((1, 1, 1, 3), name="image", shapeSignature=[-1, -1, -1, 3])])
     with pytest.raises(tvm_ext.Error, match=r"free dimensions \(\?, \?, \?, 3\).*--shape image="):
-        tvm_ext.load(m.save(tmp_path))
+        tvm_ext.load(m.save(tmp_path), up_to={})
 
 
 def test_prelu_keeps_its_small_alpha_and_its_name(tmp_path):

@@ -3,6 +3,7 @@
 import os
 import time
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,12 +45,12 @@ class Built:
 
 
 def load_model(options: Namespace, terminal: Terminal) -> tvm.IRModule:
-    shapes: dict[str, tuple[int, ...]] = {}
+    shapes: dict[str, Sequence[int | str]] = {}
     for name, shape in map(parse_shape, options.shape):
         if shapes.setdefault(name, shape) != shape:
             raise Error(f'--shape gives input "{name}" two shapes. Keep one.')
     with terminal.step(f"Reading {options.model.name}"):
-        return load(options.model, shapes=shapes, signature=options.signature)[0]
+        return load(options.model, shapes=shapes, up_to={}, signature=options.signature)[0]
 
 
 def check_outputs(options: Namespace, *reads: Path | None) -> None:

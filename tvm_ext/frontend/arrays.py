@@ -1,5 +1,6 @@
 """NumPy-like operations on tensors, which both importers use. Each checks its operands."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,14 +9,18 @@ import numpy as np
 from tvm import relay
 
 from tvm_ext.frontend import limits
+from tvm_ext.ir import assumptions
 from tvm_ext.ir.builder import (
     Tensor,
+    counting,
+    empty,
     elementwise,
     emit,
     emit_all,
     where,
 )
 from tvm_ext.ir.graph import DYNAMIC
+from tvm_ext.ir.sizes import exact_quotient, is_free
 from tvm_ext.support.errors import Error
 
 Pads = Sequence[tuple[int, int]]
@@ -26,19 +31,28 @@ def arange(count: int) -> np.ndarray:
     return np.arange(count)
 
 
+def positions(count: int) -> Tensor:
+    """`arange` as an int64 tensor, for a count that may be free."""
+    return counting(count) if is_free(count) else Tensor.of(arange(count), "int64")
+
+
 def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
     limits.check_shape(shape)
-    wanted = np.broadcast_shapes(x.shape, tuple(shape))
+    wanted = assumptions.broadcast_shapes(x.shape, shape)
     if math.prod(wanted) == x.size:
         return x.reshape(*wanted)
     if 0 in wanted:
-        return Tensor.of(np.zeros(wanted, x.dtype))
-    return emit(relay.broadcast_to, x, wanted)
+        return empty(wanted, x.dtype)
+    return x.broadcast_to(wanted)
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     axis = parts[0].axis(axis)
     filled = [part for part in parts if 0 not in part.dims] or list(parts)
+    for part in filled[1:] if any(part.is_free for part in filled) else ():
+        for other, pair in enumerate(zip(part.shape, filled[0].shape, strict=True)):
+            if other != axis and not assumptions.equate(*pair):
+                raise Error(f"tensors of shapes {filled[0].shape} and {part.shape} do not join")
     return filled[0] if len(filled) == 1 else emit(relay.concatenate, filled, axis)
 
 
@@ -48,10 +62,10 @@ def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 def split(x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
     axis = x.axis(axis)
-    if sum(sizes) != x.shape[axis] or min(sizes) < 0:
+    if not assumptions.equate(sum(sizes), x.shape[axis]) or any(map(assumptions.is_negative, sizes)):
         raise Error(f"an axis of {x.shape[axis]} cannot be split into {list(sizes)}")
-    starts = [0, *np.cumsum(sizes).tolist()]
-    if 0 in sizes or len(sizes) == 1 or x.array is not None:
+    starts = [0, *itertools.accumulate(sizes)]
+    if 0 in sizes or len(sizes) == 1 or x.known is not None or x.is_free:
         return [x.sliced({axis: slice(*starts[i : i + 2])}) for i in range(len(sizes))]
     return emit_all(relay.split, x, len(sizes) if len(set(sizes)) == 1 else starts[1:-1], axis)
 
@@ -63,6 +77,8 @@ def unstack(x: Tensor, axis: int) -> list[Tensor]:
 
 def squeeze(x: Tensor, axes: Sequence[int] | None) -> Tensor:
     if axes is None:
+        for extent in filter(is_free, x.shape):  # at a length of 1 the rank would change
+            assumptions.require(extent - 2)
         axes = [axis for axis, extent in enumerate(x.shape) if extent == 1]
     dropped = sorted({x.axis(axis) for axis in axes})
     if x.is_dynamic:
@@ -88,7 +104,16 @@ def take(x: Tensor, indices: Tensor | np.ndarray, axis: int) -> Tensor:
         indices = Tensor.of(indices, "int32")
     if extent == DYNAMIC:
         return emit(relay.take, x, indices, axis=axis, mode="wrap")
-    if indices.array is None:
+    if indices.known is not None and indices.size == 1 and (x.is_free or indices.sizes is not None):
+        (index,) = indices.ints()
+        index += extent * assumptions.is_negative(index)
+        for room in (index, extent - 1 - index):
+            assumptions.require(room)
+        part = x.sliced({axis: slice(index, index + 1)})
+        return part.reshape(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    if is_free(extent) and exact_quotient(indices.size, extent) is None:
+        assumptions.require(extent - 1)  # there must be something to clamp to
+    if indices.array is None or is_free(extent):
         indices = where(indices < 0, indices + extent, indices)
     elif ((indices.array < -extent) | (indices.array >= extent)).any():
         raise Error(f"an index lies outside an axis of {extent}")
@@ -151,7 +176,7 @@ def pad(x: Tensor, pads: Pads, value: Any = 0, mode: str = "constant") -> Tensor
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None, out_dtype: str = "") -> Tensor:
     """`x @ weight.T + bias`, over the last axis of `x`."""
     units, depth = weight.shape
-    if x.shape[-1] != depth:
+    if not assumptions.equate(x.shape[-1], depth):
         raise Error(f"rows of {x.shape[-1]} values cannot be multiplied with rows of {depth}")
     rows = x.reshape(math.prod(x.shape[:-1]), depth)
     if depth:
@@ -169,13 +194,13 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return dense(a, b.transpose(1, 0))
     if a.rank == 1:
         return squeeze(matmul(a.reshape(1, -1), b), [-2])
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    batch = assumptions.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     result = (*batch, a.shape[-2], b.shape[-1])
     if not a.shape[-1] + b.shape[-2]:
         return broadcast(a.like(0), result)
     if b.array is not None and math.prod(b.shape[:-2]) == 1:
         return matmul(a, b.reshape(*b.shape[-2:])).reshape(*result)
-    if a.shape[-1] != b.shape[-2]:
+    if not assumptions.equate(a.shape[-1], b.shape[-2]):
         raise Error(f"matrices of shapes {a.shape} and {b.shape} cannot be multiplied")
     left, right = (
         broadcast(side, (*batch, 1, 1)).reshape(math.prod(batch), *side.shape[-2:])
@@ -247,11 +272,18 @@ def tile(x: Tensor, repeats: Sequence[int]) -> Tensor:
     shape = tuple(extent * count for extent, count in zip(x.shape, repeats, strict=True))
     limits.check_shape(shape)
     if 0 in shape:
-        return Tensor.of(np.zeros(shape, x.dtype))
+        return empty(shape, x.dtype)
+    if is_free(*shape):
+        spaced = x.reshape(*(n for extent in x.shape for n in (1, extent)))
+        return broadcast(spaced, [n for count in repeats for n in (count, 1)]).reshape(*shape)
     return x if shape == x.shape else emit(relay.tile, x, repeats)
 
 
 def progression(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    if start.sizes is not None or limit.sizes is not None:
+        (first,), (last,), step = start.ints(), limit.ints(), delta.value.item()
+        count = assumptions.greatest(-((first - last) // step), 0)
+        return (positions(count) * step + first).astype(start.dtype)
     first, last, step = (operand.value.item() for operand in (start, limit, delta))
     count = math.ceil((last - first) / step) if start.is_float else -((first - last) // step)
     return Tensor.of(first + arange(max(count, 0)) * step, start.dtype)

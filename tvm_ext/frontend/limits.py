@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 
 from tvm_ext.ir.builder import Tensor
+from tvm_ext.ir.graph import DYNAMIC
+from tvm_ext.ir.sizes import is_free
 from tvm_ext.support.errors import Error, Unsupported
 
 RANK = 12
@@ -12,12 +14,16 @@ MADE_ELEMENTS = 2**26  # of a constant that the importer makes, and the file doe
 DEPTH = 25_000  # operators on one path; TVM's own passes recurse
 NESTING = 32  # functions and subgraphs within each other
 LAYERS = 200_000  # after functions are inlined and loops unrolled
+CASES = 16  # ways through the branches that each become a function
+READINGS = 256  # of a model with free dimensions: one more for each fact that is learnt
 STEPS = 2_048  # of one unrolled loop or recurrent layer, and the parts of one split
 
 
 def check_shape(dims: Sequence[int], *, elements: int = ELEMENTS) -> None:
     if len(dims) > RANK:
         raise Unsupported(f"a tensor has {len(dims)} axes; the limit is {RANK}")
+    if is_free(*dims):  # the bounds are checked where memory is planned
+        dims = [1 if is_free(extent) else extent for extent in dims]
     if min(dims, default=0) < 0:
         raise Error(f"a tensor has the impossible shape {tuple(dims)}")
     if math.prod(max(extent, 1) for extent in dims) > elements:
@@ -27,7 +33,7 @@ def check_shape(dims: Sequence[int], *, elements: int = ELEMENTS) -> None:
 
 
 def check_tensor(tensor: Tensor) -> None:
-    check_shape([abs(extent) for extent in tensor.dims])  # a dynamic extent counts as 1
+    check_shape([1 if extent == DYNAMIC else extent for extent in tensor.dims])
     if tensor.depth > DEPTH:
         raise Unsupported(f"the graph is over {DEPTH:,} operators deep, too deep for TVM")
 

@@ -4,15 +4,19 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tvm
 from tvm import relay
 from tvm.ir import diagnostics
 
+from tvm_ext.frontend.cases import read_cases
 from tvm_ext.frontend.errors import LayerError, Refusal
 from tvm_ext.frontend.formats import Format, identify
+from tvm_ext.frontend.shapes import checked_bounds
 from tvm_ext.support import stock
 from tvm_ext.support.errors import Error, Unsupported, summarize
 
@@ -22,7 +26,8 @@ _RENDERER = threading.RLock()  # TVM has one for the whole process
 def load(
     path: str | os.PathLike[str],
     *,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+    up_to: Mapping[str, int] | None = None,
     signature: str | None = None,
 ) -> tuple[tvm.IRModule, dict[str, tvm.nd.NDArray]]:
     """Read a model as `(mod, params)`.
@@ -32,7 +37,10 @@ def load(
 
     Args:
         path: An ONNX, TFLite or Relay text file, whatever its name.
-        shapes: Shapes by input name, which fix free dimensions.
+        shapes: Shapes by input name, which fix free dimensions. A string in one names a
+            dimension that stays free.
+        up_to: A bound for each free dimension, by name. The module is then for
+            `build_standalone`. Without `up_to`, a model with free dimensions is for the VM.
         signature: Which entry point of a TFLite file to read. The default is its only one, or
             else "serving_default".
     """
@@ -40,11 +48,15 @@ def load(
         raise Error(f"expected the path of a model, got {type(path).__name__}. Save it to a file.")
     if not isinstance(shapes, Mapping | None):
         raise Error('shapes must map names to shapes, as in shapes={"input": (1, 3, 224, 224)}.')
+    if not isinstance(up_to, Mapping | None):
+        raise Error('up_to must map names to bounds, as in up_to={"sequence_length": 512}.')
     if not isinstance(signature, str | None):
         raise Error('signature must be a name, as in signature="serving_default".')
     try:
         with stock.quiet_and_offline(), _diagnostics_raised(), np.errstate(all="ignore"):
-            return relay.transform.InferType()(_read(Path(path), shapes or {}, signature)), {}
+            bounds = None if up_to is None else checked_bounds(up_to)
+            mod = _read(Path(path), shapes or {}, bounds, signature)
+            return relay.transform.InferType()(mod), {}
     except Exception as error:
         # Names come from the file, and must not steer the terminal.
         message = "".join(c if c.isprintable() else "?" for c in _explained(error, bool(shapes)))
@@ -71,7 +83,9 @@ def _explained(error: Exception, has_shapes: bool) -> str:
     return f"{fact}. The file seems damaged; {again}."
 
 
-def _read(path: Path, shapes: Mapping[str, Sequence[int]], signature: str | None) -> tvm.IRModule:
+def _read(
+    path: Path, shapes: Mapping[str, Any], bounds: Mapping[str, int] | None, signature: str | None
+) -> tvm.IRModule:
     content = _content(path)
     file_format = identify(content)
     if signature is not None and file_format is not Format.TFLITE:
@@ -82,13 +96,15 @@ def _read(path: Path, shapes: Mapping[str, Sequence[int]], signature: str | None
 
         model = from_onnx.parse(content)
         del content
-        return tvm.IRModule({"main": from_onnx.convert(model, path, shapes)})
+        return read_cases(lambda: from_onnx.convert(model, path, shapes), bounds)
     if file_format is Format.TFLITE:
         from tvm_ext.frontend import from_tflite
 
-        return tvm.IRModule({"main": from_tflite.convert(content, shapes, signature)})
+        return read_cases(partial(from_tflite.convert, content, shapes, signature), bounds)
     from tvm_ext.frontend import relay_text
 
+    if bounds:
+        raise Refusal("only ONNX and TFLite models can have bounds. Give fixed shapes.")
     return relay_text.convert(content, shapes)
 
 

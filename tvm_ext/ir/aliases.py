@@ -3,8 +3,9 @@
 import math
 
 from tvm_ext.ir.graph import Node, TensorType
-from tvm_ext.ir.index_map import Moves, Slicing, moved
+from tvm_ext.ir.index_map import Moves, Slicing, View, moved
 from tvm_ext.ir.operators import TABLE, Family, family_of, has_elements, read_moves
+from tvm_ext.ir.sizes import is_free
 from tvm_ext.ir.slices import read_split
 
 
@@ -33,11 +34,14 @@ def _offset(data: TensorType, moves: Moves | None) -> int | None:
     view = None if moves is None else moved(data.elements, moves)
     if view is None or not view.is_contiguous:
         return None
+    # Memory is planned at the bounds, where a part with a free end would pass for the whole.
+    if is_free(data.elements, view.offset, *(extent for extent, _ in view.digits)):
+        return 0 if view == View.whole(data.elements) else None
     return TensorType((view.offset,), data.dtype).size_bytes
 
 
 def is_join(call: Node) -> bool:
     """Whether the result is the bytes of the pieces, one after the other."""
-    if family_of(call) is not Family.JOIN:
+    if family_of(call) is not Family.JOIN or call.is_free:
         return False
     return math.prod(call.shape[: call.attrs["axis"] % len(call.shape)]) == 1

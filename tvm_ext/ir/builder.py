@@ -15,9 +15,9 @@ from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
-import tvm
 from tvm import relay
 
+from tvm_ext.ir import assumptions, free_calls, size_arithmetic
 from tvm_ext.ir.graph import (
     DYNAMIC,
     Graph,
@@ -32,6 +32,7 @@ from tvm_ext.ir.graph import (
 )
 from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.operators import NUMPY_DTYPES, evaluate_call
+from tvm_ext.ir.sizes import FreeExtent, exact_quotient, is_free, read_extent
 from tvm_ext.support.errors import Error, Unsupported
 
 _SMALL_ELEMENTS = 2**14  # arithmetic blows no constant up beyond this
@@ -46,6 +47,8 @@ def building(
 ) -> Iterator[None]:
     """Give this span to the operators that are made within, and show each tensor to `check`."""
     tokens = _span.set(span), _check.set(check)
+    if span is not None and assumptions.has_free_inputs():
+        assumptions.current().layer = str(span.source_name.name)
     try:
         yield
     finally:
@@ -66,6 +69,7 @@ class Tensor:
         self.dtype = dtype
         self.depth = depth  # operators on the longest path to it
         self.array: np.ndarray | None = None
+        self.sizes: np.ndarray | None = None  # in place of `array`, if some of it is free
         self._origin: Tensor | None = None
         self._span = _span.get()
         if check := _check.get():
@@ -73,6 +77,10 @@ class Tensor:
 
     @staticmethod
     def of(value: Any, dtype: str | None = None) -> Tensor:
+        if (sizes := size_arithmetic.as_sizes(value)) is not None:
+            tensor = Tensor(None, sizes.shape, dtype or "int64")
+            tensor.sizes = sizes
+            return tensor
         array = np.asarray(value, dtype)
         tensor = Tensor(None, array.shape, array.dtype.name)
         tensor.array = array
@@ -85,16 +93,22 @@ class Tensor:
             tensor = Tensor.of(array_view(expr.data))
             tensor._expr = expr
             return tensor
-        dims = members(tensor_type.shape)
-        extents = [d.value if isinstance(d, tvm.tir.IntImm) else None for d in dims]
-        if any(extent is not None and extent < 0 for extent in extents):
+        extents = [*map(read_extent, members(tensor_type.shape))]
+        if any(isinstance(extent, int) and extent < 0 for extent in extents):
             raise Error(f"a tensor has the impossible shape {tuple(extents)}")
+        for extent in filter(is_free, extents):
+            assumptions.require(extent or 0)
         return _computed(expr, [DYNAMIC if e is None else e for e in extents], dtype, depth)
 
     @property
     def expr(self) -> relay.Expr:
-        if self._expr is None and self.array is None and self._origin:
-            self._expr = spanned(relay.reshape(self._origin.expr, self.dims), self._span)
+        if self._expr is None and self.sizes is not None:
+            values = self.sizes.reshape(-1)
+            call = free_calls.call(free_calls.SIZES, [], self.dims, self.dtype, values=values)
+            self._expr = spanned(call, self._span)
+        elif self._expr is None and self.array is None and self._origin:
+            call = free_calls.reshape(self._origin.expr, self.dims, self.dtype)
+            self._expr = spanned(call, self._span)
         elif self._expr is None:
             self._expr = constant(self.array, supported(self.dtype))
             self.array = array_view(self._expr.data)  # one copy of a weight is enough
@@ -112,6 +126,19 @@ class Tensor:
     @property
     def is_dynamic(self) -> bool:
         return DYNAMIC in self.dims
+
+    @property
+    def is_free(self) -> bool:
+        return is_free(*self.dims)
+
+    @property
+    def known(self) -> np.ndarray | None:
+        """The elements, if they are numbers or sizes."""
+        return self.array if self.sizes is None else self.sizes
+
+    def holding(self, elements: Any) -> Tensor:
+        """A tensor of some of the `known` elements."""
+        return Tensor.of(elements, None if self.sizes is None else self.dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -132,11 +159,15 @@ class Tensor:
 
     @property
     def value(self) -> np.ndarray:
+        if self.sizes is not None:
+            raise FreeExtent(*self.sizes.reshape(-1))
         if self.array is None:
             raise Unsupported("a shape, an axis or a like operand is not a constant, as it must be")
         return self.array
 
     def ints(self) -> list[int]:
+        if self.sizes is not None:
+            return list(self.sizes.reshape(-1))
         return [int(number) for number in self.value.reshape(-1)]
 
     def axis(self, axis: int) -> int:
@@ -155,6 +186,8 @@ class Tensor:
             return self
         if self.array is not None:
             return Tensor.of(self.array.astype(supported(dtype)))
+        if self.sizes is not None and dtype in ("int32", "int64"):
+            return Tensor.of(self.sizes, dtype)
         if dtype == "bool":  # TVM's cast takes NaN for false
             return emit(relay.logical_not, self.equals(0))
         if (self.dtype, dtype) == ("float64", "float16"):  # TVM's runtime gets that one wrong
@@ -168,19 +201,26 @@ class Tensor:
         origin = self.origin
         if shape in (self.dims, origin.dims):
             return self if shape == self.dims else origin
-        if self.array is not None:
-            return Tensor.of(self.array.reshape(shape))
         if 0 in shape:
-            return Tensor.of(np.zeros(shape, self.dtype))
+            return empty(shape, self.dtype)
+        if self.known is not None:
+            return self.holding(self.known.reshape(shape))
         view = Tensor(None, shape, self.dtype, origin.depth + 1)
         view._origin = origin
         return view
 
     def _resolved(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         known = math.prod(extent for extent in shape if extent != -1)
-        wanted = tuple(self.size // max(known, 1) if extent == -1 else extent for extent in shape)
-        if math.prod(wanted) != self.size or min(wanted, default=0) < 0 or shape.count(-1) > 1:
+        missing = self.size // (known or 1) if -1 in shape else 0
+        if is_free(known) and -1 in shape and exact_quotient(self.size, known) is None:
+            raise FreeExtent(self.size, known)
+        wanted = tuple(missing if extent == -1 else extent for extent in shape)
+        negative = shape.count(-1) > 1 or any(not is_free(n) and n < 0 for n in wanted)
+        if negative or not assumptions.equate(math.prod(wanted), self.size):
             raise Error(f"a tensor of shape {self.shape} cannot be reshaped to {shape}")
+        for extent in filter(is_free, shape):
+            if not _is_product(extent, self.shape):
+                assumptions.require(extent)
         return wanted
 
     def along(self, axis: int, x: Tensor) -> Tensor:
@@ -195,8 +235,8 @@ class Tensor:
         moved = [axis for axis in order if self.dims[axis] != 1 or self.is_dynamic]
         if moved == sorted(moved):
             return self.reshape(*dims)
-        if self.array is not None:
-            return Tensor.of(self.array.transpose(order))
+        if self.known is not None:
+            return self.holding(self.known.transpose(order))
         return self._then(relay.transpose(self.expr, order), dims)
 
     def moveaxis(self, source: int, destination: int) -> Tensor:
@@ -207,8 +247,10 @@ class Tensor:
     def sliced(self, slices: dict[int, slice]) -> Tensor:
         """Python's slicing, on the given axes."""
         x, index = self, [slices.get(axis, slice(None)) for axis in range(self.rank)]
-        if x.array is not None:
-            return Tensor.of(x.array[tuple(index)])
+        if x.is_free or any(is_free(part.start, part.stop) for part in index):
+            return x._sliced_freely(index)
+        if x.known is not None:
+            return x.holding(x.known[tuple(index)])
         ranges = [range(extent)[part] for extent, part in zip(x.shape, index, strict=True)]
         shape = tuple(map(len, ranges))
         if 0 in shape:
@@ -222,6 +264,22 @@ class Tensor:
         begins, ends = [kept[0] for kept in ranges], [kept[-1] + 1 for kept in ranges]
         steps = [kept.step if len(kept) > 1 else 1 for kept in ranges]
         return x._then(relay.strided_slice(x.expr, begins, ends, steps), shape)
+
+    def _sliced_freely(self, index: Sequence[slice]) -> Tensor:
+        runs = list(map(size_arithmetic.run_of, index, self.shape))
+        shape, steps = tuple(run.count for run in runs), [run.step for run in runs]
+        if shape == self.shape and min(steps) > 0:
+            return self
+        begin = [run.start for run in runs]
+        call = free_calls.call(
+            free_calls.SLICE, [self.expr], shape, self.dtype, begin=begin, steps=steps
+        )
+        return self._then(call, shape)
+
+    def broadcast_to(self, shape: Sequence[int]) -> Tensor:
+        if is_free(*shape):
+            return self._then(free_calls.broadcast_to(self.expr, shape, self.dtype), shape)
+        return emit(relay.broadcast_to, self, shape)
 
     def flip(self, *axes: int) -> Tensor:
         return self.sliced({self.axis(axis): slice(None, None, -1) for axis in axes})
@@ -291,6 +349,26 @@ class Tensor:
         return elementwise("greater", self, other)
 
 
+def _is_product(extent: int, shape: Sequence[int]) -> bool:
+    """Whether it is some of these extents times a count, and so is not negative either."""
+    for factor in filter(is_free, shape):
+        extent = exact_quotient(extent, factor) or extent
+    return not is_free(extent) and extent >= 0
+
+
+def empty(shape: Sequence[int], dtype: str) -> Tensor:
+    """A tensor with an axis of length 0."""
+    if not is_free(*shape):
+        return Tensor.of(np.zeros(shape, dtype))
+    return Tensor(free_calls.broadcast_to(constant(0, dtype), shape, dtype), shape, dtype)
+
+
+def counting(count: int) -> Tensor:
+    """0, 1, 2 and so on, for a free count."""
+    call = free_calls.call(free_calls.COUNT, [], [count], "int64")
+    return Tensor(spanned(call, _span.get()), [count], "int64")
+
+
 def supported(dtype: str) -> str:
     if dtype not in NUMPY_DTYPES:
         raise Unsupported(
@@ -304,12 +382,12 @@ def elementwise(op: str, first: Tensor, *others: Any) -> Tensor:
     operands = [first, *map(first.like, others)]
     if any(x.is_dynamic for x in operands):
         return emit(lambda *exprs: relay.Call(_operator(op), exprs), *operands)
-    shapes = [x.dims for x in operands]
-    try:
-        shape = np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise Error(f"Incompatible shapes: {' and '.join(map(str, shapes))}") from None
+    shape = assumptions.broadcast_shapes(*(x.dims for x in operands))
     result = TensorType(shape, _result_dtype(op, *(x.dtype for x in operands)))
+    if any(x.sizes is not None for x in operands):
+        sizes = size_arithmetic.elementwise(op, [x.known for x in operands])
+        if sizes is not None:
+            return Tensor.of(sizes, result.dtype)
     arrays = [x.array for x in operands if x.array is not None]
     if len(arrays) == len(operands) and _stays_small(result, arrays):
         folded = evaluate_call(op, {}, arrays, result)
@@ -362,6 +440,10 @@ def emit_all(build: Callable[..., Any], *args: Any, **attrs: Any) -> list[Tensor
     result_type = relay.transform.InferTypeLocal(fragment)
     if not sources and (array := _folded(fragment, result_type)) is not None:
         return [Tensor.of(array)]
+    if sources and all(tensor.sizes is not None for _, tensor in sources):
+        given = {address(var): tensor.sizes for var, tensor in sources}
+        if (sizes := size_arithmetic.folded(Graph(fragment), given, result_type)) is not None:
+            return [Tensor.of(sizes, str(result_type.dtype))]
     expr, length = _joined(fragment, {var: tensor.expr for var, tensor in sources})
     depth = length + max((tensor.depth for _, tensor in sources), default=0)
     if isinstance(result_type, relay.TensorType):
@@ -382,6 +464,8 @@ def _folded(fragment: relay.Expr, result_type: relay.Type) -> Any:
     *operands, call = Graph(fragment).nodes
     result = read_type(result_type)
     if not call.op or not isinstance(result, TensorType) or any(node.op for node in operands):
+        return None
+    if result.is_free:
         return None
     if not _stays_small(result, [node.value for node in operands if node.kind is Kind.CONSTANT]):
         return None
@@ -417,5 +501,5 @@ def spanned(call: relay.Call, span: relay.Span | None) -> relay.Call:
 def _computed(expr: relay.Expr, dims: Sequence[int], dtype: str, depth: int) -> Tensor:
     tensor = Tensor(expr, dims, dtype, depth)
     if 0 in dims and not tensor.is_dynamic:  # nothing to compute, and schedules divide by extents
-        return Tensor.of(np.zeros(tensor.shape, dtype))
+        return empty(tensor.shape, dtype)
     return tensor

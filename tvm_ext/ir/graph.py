@@ -18,6 +18,8 @@ import numpy as np
 import tvm
 from tvm import relay
 
+from tvm_ext.ir.sizes import is_free, most, read_extent
+
 
 class Kind(enum.Enum):
     VAR = enum.auto()
@@ -30,7 +32,7 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True)
 class TensorType:
-    """A tensor whose shape is known at compile time."""
+    """A tensor whose shape is known at compile time: as numbers, or as sizes of free dimensions."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -40,7 +42,16 @@ class TensorType:
         return math.prod(self.shape)
 
     @property
+    def is_free(self) -> bool:
+        return is_free(*self.shape)
+
+    @property
     def size_bytes(self) -> int:
+        """At the bounds of the free dimensions."""
+        return most(self.true_bytes)
+
+    @property
+    def true_bytes(self) -> int:
         dtype = tvm.DataType(self.dtype)
         return self.elements * ((dtype.bits * dtype.lanes + 7) // 8)
 
@@ -54,6 +65,12 @@ def is_static(value_type: Type) -> bool:
     if isinstance(value_type, tuple):
         return all(is_static(member) for member in value_type)
     return value_type is not None
+
+
+def has_free_extents(value_type: Type) -> bool:
+    if isinstance(value_type, tuple):
+        return any(has_free_extents(member) for member in value_type)
+    return value_type is not None and value_type.is_free
 
 
 class Expression:
@@ -96,6 +113,11 @@ class Expression:
     def is_static(self) -> bool:
         """Whether the shapes of the result and of every input are fixed."""
         return is_static(self.type) and all(is_static(source.type) for source in self.inputs)
+
+    @property
+    def is_free(self) -> bool:
+        """Whether the shape of the result or of an input has a free dimension."""
+        return any(has_free_extents(value.type) for value in (self, *self.inputs))
 
 
 @dataclass(eq=False, repr=False)
@@ -210,9 +232,9 @@ def members(array: tvm.ir.Array) -> list[Any]:
 
 def read_type(relay_type: tvm.ir.Type | None) -> Type:
     if isinstance(relay_type, relay.TensorType):
-        extents = members(relay_type.shape)
-        if all(isinstance(extent, tvm.tir.IntImm) for extent in extents):
-            return TensorType(tuple(extent.value for extent in extents), str(relay_type.dtype))
+        extents: list[Any] = [*map(read_extent, members(relay_type.shape))]
+        if None not in extents:
+            return TensorType(tuple(extents), str(relay_type.dtype))
     elif isinstance(relay_type, relay.TupleType):
         return tuple(read_type(member) for member in members(relay_type.fields))
     return None
@@ -224,6 +246,8 @@ def plain(value: Any) -> Any:
         return tuple(plain(member) for member in members(value))
     if isinstance(value, tvm.tir.IntImm | tvm.tir.FloatImm | tvm.tir.StringImm):
         return value.value
+    if isinstance(value, tvm.tir.PrimExpr) and (size := read_extent(value)) is not None:
+        return size
     return str(value) if isinstance(value, str) else value
 
 
@@ -307,7 +331,8 @@ def with_body(function: relay.Function, body: relay.Expr) -> relay.Function:
     """The function with another body; its signature, attributes and span stay."""
     if same(body, function.body):
         return function
+    # TVM takes two spellings of one size for two types.
+    result = None if has_free_extents(read_type(function.ret_type)) else function.ret_type
     return relay.Function(
-        function.params, body, function.ret_type, function.type_params, function.attrs,
-        function.span,
-    )  # fmt: skip
+        function.params, body, result, function.type_params, function.attrs, function.span
+    )

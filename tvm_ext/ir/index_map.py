@@ -41,7 +41,7 @@ class View:
         axes = []
         for size in reversed(shape):
             axis: list[Digit] = []
-            while size > 1:
+            while size != 1:
                 extent, stride = left.pop()
                 if size % extent:
                     if extent % size:
@@ -82,18 +82,29 @@ class Broadcasting:
 
 
 @dataclass(frozen=True)
+class Run:
+    """A range whose start and count may be free."""
+
+    start: int
+    count: int
+    step: int = 1
+
+
+@dataclass(frozen=True)
 class Slicing:
     shape: Shape
-    ranges: tuple[range, ...]
+    ranges: tuple[range | Run, ...]
 
     def apply(self, axes: list[list[Digit]], offset: int) -> View | None:
         digits = []
         for axis, extent, taken in zip(axes, self.shape, self.ranges, strict=True):
-            if taken == range(extent):
+            if isinstance(taken, range):
+                taken = Run(taken.start, len(taken), taken.step if len(taken) > 1 else 1)
+            if taken == Run(0, extent):
                 digits += axis
             elif len(axis) == 1:
                 offset += taken.start * axis[0][1]
-                digits.append((len(taken), taken.step * axis[0][1]))
+                digits.append((taken.count, taken.step * axis[0][1]))
             else:
                 return None
         return View.of(digits, offset)

@@ -16,6 +16,8 @@ def read_slice(part: Expression) -> Ranges | None:
     call = part.inputs[0] if part.kind is Kind.ITEM else part
     if call.op not in ("strided_slice", "slice_like", "split", "take") or not call.is_static:
         return None
+    if call.is_free:
+        return None
     if call.op == "split":
         parts = read_split(call) if call is not part else None
         return parts[part.index] if parts else None
@@ -31,6 +33,8 @@ def read_slice(part: Expression) -> Ranges | None:
 def read_split(call: Expression) -> list[Ranges] | None:
     """The positions in each part of a static split; None unless they cover the data in order."""
     assert isinstance(call.type, tuple)
+    if call.is_free:
+        return None
     shape, cuts = call.inputs[0].shape, call.attrs["indices_or_sections"]
     axis = call.attrs["axis"] % len(shape)
     ends = np.cumsum([0, *(t.shape[axis] for t in call.type if isinstance(t, TensorType))])

@@ -3,11 +3,24 @@
 import tvm
 from tvm import relay
 
-from tvm_ext.ir.graph import Graph, Kind, TensorType, is_sealed, is_static, read_type
+from tvm_ext.ir.cases import split_cases
+from tvm_ext.ir.graph import Graph, Kind, TensorType, has_free_extents, is_sealed, is_static, read_type
+
+_STANDALONE = "only a standalone library (--standalone, build_standalone) takes that"
 
 
 def obstacle_to_graph_executor(mod: tvm.IRModule) -> str | None:
     """What keeps a typed module's `main` from being a flat graph of fixed shapes, if anything."""
+    for var in mod["main"].params:
+        if has_free_extents(read_type(var.checked_type)):
+            return f'input "{var.name_hint}" is no tensor of fixed shape; {_STANDALONE}'
+    if len(split_cases(mod)) > 1:
+        return f"its branches give results of different shapes; {_STANDALONE}"
+    return obstacle_to_planning(mod)
+
+
+def obstacle_to_planning(mod: tvm.IRModule) -> str | None:
+    """The same for one case, whose shapes may have free dimensions."""
     main = mod["main"]
     for var in main.params:
         if not isinstance(read_type(var.checked_type), TensorType):

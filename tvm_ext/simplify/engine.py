@@ -11,10 +11,12 @@ from dataclasses import dataclass
 import tvm
 from tvm import relay
 
+from tvm_ext.ir import free_calls
 from tvm_ext.ir.graph import Graph, Kind, Node, address, is_static
 from tvm_ext.ir.lets import let_values
 from tvm_ext.ir.mutator import Mutator
 from tvm_ext.ir.passes import rewrite_functions
+from tvm_ext.ir.sizes import FreeExtent
 from tvm_ext.simplify import terms
 from tvm_ext.simplify.folding import Folder
 from tvm_ext.simplify.inlining import used_by_callees
@@ -109,11 +111,16 @@ class _Walk(Mutator[Term]):
         return first
 
     def _replacement(self, term: Term, node: Node) -> Term | None:
-        if self._folder and (value := self._folder.folded(term, node)) is not None:
+        depends_on_lengths = term.op in free_calls.OPS or (term.op and term.is_free)
+        if self._folder and not depends_on_lengths and (value := self._folder.folded(term, node)) is not None:
             self._counts["FoldConstants"] += 1
             return value
         for rule in self._rules.get(term.op or term.kind, ()):
-            if (replacement := rule.apply(term)) is not None:
+            try:
+                replacement = rule.apply(term)
+            except FreeExtent:  # whether it holds depends on the lengths
+                continue
+            if replacement is not None:
                 self._counts[type(rule).__name__] += 1
                 return replacement
         return None

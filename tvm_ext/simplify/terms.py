@@ -15,7 +15,8 @@ import numpy as np
 import tvm
 from tvm import relay
 
-from tvm_ext.ir import graph
+from tvm_ext.ir import free_calls, graph
+from tvm_ext.ir.assumptions import broadcast_shapes
 from tvm_ext.ir.graph import Expression, Kind, Node, TensorType, Type, is_static
 from tvm_ext.ir.mutator import Mutator
 from tvm_ext.ir.operators import Value, fits_numpy
@@ -132,7 +133,7 @@ def call(make: Callable[..., Any], *inputs: Term, result: Type = None, **attrs: 
 def elementwise(op: str, *inputs: Term) -> Term:
     """A call without attributes whose result has its inputs' dtype."""
     made = Term(Kind.CALL, inputs, op)
-    shape = np.broadcast_shapes(*(source.shape for source in inputs))
+    shape = broadcast_shapes(*(source.shape for source in inputs))
     made.type = TensorType(shape, inputs[0].tensor.dtype)
     return made
 
@@ -143,7 +144,7 @@ def reshape(data: Term, shape: Sequence[int]) -> Term:
     if data.is_array:
         return constant(data.value.reshape(shape))
     result = TensorType(tuple(shape), data.tensor.dtype)
-    return call(relay.reshape, data, result=result, newshape=list(shape), allowzero=0 in shape)
+    return call(free_calls.reshape, data, result=result, shape=shape, dtype=result.dtype)
 
 
 def inferred_type(term: Term) -> Type:

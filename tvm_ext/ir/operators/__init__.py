@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from tvm import relay
 
+from tvm_ext.ir import free_calls
 from tvm_ext.ir.graph import Expression, Kind, TensorType, Type
 from tvm_ext.ir.index_map import Moves, Shape
 from tvm_ext.ir.operators.axes import Reduction
@@ -49,7 +50,7 @@ def is_stateful(op: str) -> bool:
 
 def is_pure(op: str) -> bool:
     """Whether calls of the operator may be merged, or evaluated ahead of time."""
-    return not op.startswith(_MARKERS) and not is_stateful(op)
+    return op in free_calls.OPS or (not op.startswith(_MARKERS) and not is_stateful(op))
 
 
 def read_moves(part: Expression) -> Moves | None:
@@ -121,7 +122,7 @@ def fits_numpy(value_type: Type) -> bool:
     """Whether all shapes are fixed and NumPy has all the dtypes."""
     if isinstance(value_type, tuple):
         return all(fits_numpy(member) for member in value_type)
-    return value_type is not None and value_type.dtype in NUMPY_DTYPES
+    return value_type is not None and value_type.dtype in NUMPY_DTYPES and not value_type.is_free
 
 
 def _checked(value: Any, result: Type) -> Value | None:

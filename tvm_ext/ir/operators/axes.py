@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm_ext.ir.convolutions import read_pool
 from tvm_ext.ir.graph import Expression
-from tvm_ext.ir.index_map import Broadcasting, Moves, Shape, Slicing, Transposing
+from tvm_ext.ir.index_map import Broadcasting, Moves, Run, Shape, Slicing, Transposing
 from tvm_ext.ir.layouts import read_repacking
 from tvm_ext.ir.operators.numpy_moves import permutation
 from tvm_ext.ir.slices import read_slice
@@ -41,6 +41,11 @@ def slicing(part: Expression) -> Moves | None:
     if ranges is None or any(taken.step < 0 and len(taken) > 1 for taken in ranges):
         return None
     return (Slicing((part if part.op else part.inputs[0]).inputs[0].shape, ranges),)
+
+
+def free_slicing(call: Expression) -> Moves | None:
+    runs = tuple(map(Run, call.attrs["begin"], call.shape, call.attrs["steps"]))
+    return None if min(call.attrs["steps"]) < 0 else (Slicing(call.inputs[0].shape, runs),)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tvm_ext.ir import free_calls
 from tvm_ext.ir.graph import Expression
 from tvm_ext.ir.index_map import Moves
 from tvm_ext.ir.operators import axes, steps
@@ -189,4 +190,8 @@ TABLE: dict[str, Row] = {
     "repeat": _move(lambda a, t, x: np.repeat(x, a["repeats"], a["axis"]), moves=axes.unmoved),
     "tile": _move(lambda a, t, x: np.tile(x, a["reps"]), moves=axes.unmoved),
     "reverse": _move(lambda a, t, x: np.flip(x, a["axis"])),
+    free_calls.RESHAPE: Row(Family.RESHAPE, moves=axes.unmoved, reads_once=True),
+    free_calls.BROADCAST: Row(Family.BROADCAST, moves=axes.broadcasting, reads_once=True),
+    free_calls.SLICE: Row(Family.SLICE, moves=axes.free_slicing, reads_once=True),
+    **dict.fromkeys((free_calls.COUNT, free_calls.SIZES), _fill()),
 }

@@ -1,12 +1,15 @@
 """Branches, loops, sequences and optionals. All are resolved at import, so the graph stays flat."""
 
+import contextlib
 import itertools
 from typing import Any
 
 import numpy as np
+from tvm import relay
 
 from tvm_ext.frontend import arrays, limits
 from tvm_ext.frontend.from_onnx.node import Node, Value, converts, converts_plainly, refuse_inputs
+from tvm_ext.ir import assumptions
 from tvm_ext.ir.builder import (
     Tensor,
     elementwise,
@@ -28,11 +31,32 @@ converts_plainly(
 
 @converts("If", exact_types=True)
 def if_(node: Node, condition: Tensor) -> tuple[Value, ...]:
-    """A condition that depends on the data selects between the results of both branches."""
+    """A condition that depends on the data selects between the results of both branches.
+
+    Where those may differ in shape and an input or a length decides, each is a case of its own.
+    """
+
+    def only(truth: bool) -> tuple[Value, ...]:
+        return tuple(node.run(node["then_branch" if truth else "else_branch"], [], None))
+
     if condition.array is not None:
-        branch = node["then_branch" if condition.array.item() else "else_branch"]
-        return tuple(node.run(branch, [], None))
-    taken = condition.reshape()
+        return only(condition.array.item())
+    if condition.sizes is not None:
+        return only(assumptions.branch_on_size(*condition.ints()))
+    flag = condition.origin.expr
+    if not isinstance(flag, relay.Var):
+        return _both(node, condition.reshape())
+    if not assumptions.has_free_inputs() and flag.name_hint not in assumptions.current().conditions:
+        with contextlib.suppress(_TwoShapes):
+            return _both(node, condition.reshape())
+    return only(assumptions.branch_on_input(str(flag.name_hint)))
+
+
+class _TwoShapes(Unsupported):
+    pass
+
+
+def _both(node: Node, taken: Tensor) -> tuple[Value, ...]:
     then = node.run(node["then_branch"], [], taken)
     otherwise = node.run(node["else_branch"], [], elementwise("logical_not", taken))
     return tuple(_selected(taken, *pair) for pair in zip(then, otherwise, strict=True))
@@ -44,7 +68,7 @@ def _selected(taken: Tensor, a: Any, b: Any) -> Any:
     if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
         return [_selected(taken, *pair) for pair in zip(a, b, strict=True)]
     if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape):
-        raise Unsupported("a choice by the data between results of two shapes is not supported")
+        raise _TwoShapes("a choice by the data between results of two shapes is not supported")
     return where(taken, a, b)
 
 

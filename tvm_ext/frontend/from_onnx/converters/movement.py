@@ -1,5 +1,6 @@
 """Operators that make constants, or move values without computing on them."""
 
+import itertools
 import math
 
 import numpy as np
@@ -8,6 +9,7 @@ from tvm import relay
 from tvm_ext.frontend import arrays, limits
 from tvm_ext.frontend.from_onnx.node import RUNTIME_ONLY, Node, converts, converts_plainly
 from tvm_ext.frontend.from_onnx.storage import dtype_name
+from tvm_ext.ir import assumptions
 from tvm_ext.ir.builder import (
     Tensor,
     elementwise,
@@ -118,7 +120,8 @@ def split(node: Node, x: Tensor, sizes: Tensor | None = None) -> tuple[Tensor, .
     axis = x.axis(node.get("axis", 0))
     extent, parts = x.shape[axis], node.get("num_outputs", len(node.outputs))
     even = -(-extent // parts)
-    default = [max(min(even, extent - even * part), 0) for part in limits.steps(parts)]
+    ends = [assumptions.least(even * part, extent) for part in limits.steps(parts)]
+    default = [end - start for start, end in itertools.pairwise([*ends, extent])]
     return tuple(arrays.split(x, node.ints("split", sizes) or default, axis))
 
 
@@ -132,7 +135,9 @@ def slice_(node: Node, x: Tensor, *operands: Tensor | None) -> Tensor:
         axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True
     ):
         # Going backwards, ONNX clamps an early start to the first element; Python finds nothing.
-        slices[x.axis(axis)] = slice(max(start, -x.shape[axis]), end, step)
+        if step < 0 and assumptions.is_negative(start):
+            start = assumptions.greatest(start + x.shape[axis], 0)
+        slices[x.axis(axis)] = slice(start, end, step)
     return x.sliced(slices)
 
 
@@ -193,7 +198,7 @@ def space_to_depth(node: Node, x: Tensor) -> Tensor:
 
 @converts("Trilu", "com.microsoft.Trilu")
 def trilu(node: Node, x: Tensor, k: Tensor | None = None) -> Tensor:
-    rows, columns = (arrays.arange(extent) for extent in x.shape[-2:])
-    diagonal = Tensor.of(rows[:, None]) + (k.reshape() if k else 0)
+    rows, columns = map(arrays.positions, x.shape[-2:])
+    diagonal = rows.reshape(x.shape[-2], 1) + (k.reshape() if k else 0)
     keep = "greater_equal" if node.get("upper", 1) else "less_equal"
-    return where(elementwise(keep, Tensor.of(columns), diagonal), x, 0)
+    return where(elementwise(keep, columns, diagonal), x, 0)
