@@ -137,7 +137,9 @@ def test_tvm_prints_its_own_diagnostics_again_after_a_failure(tmp_path, capfd):
 )
 def test_wrong_shapes(shapes, message, tmp_path):
     with pytest.raises(tvm_ext.Error, match=message):
-        tvm_ext.load(write_cases(tmp_path, "float[n,3,?,?] x", ["Relu(x)"]), shapes=shapes, up_to={})
+        tvm_ext.load(
+            write_cases(tmp_path, "float[n,3,?,?] x", ["Relu(x)"]), shapes=shapes, up_to={}
+        )
 
 
 @pytest.mark.parametrize("name", ["input", "serving_default_x:0", "a/b=c"])

@@ -13,10 +13,10 @@ from tvm_ext.ir import assumptions
 from tvm_ext.ir.builder import (
     Tensor,
     counting,
-    empty,
     elementwise,
     emit,
     emit_all,
+    empty,
     where,
 )
 from tvm_ext.ir.graph import DYNAMIC
@@ -62,7 +62,9 @@ def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 def split(x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
     axis = x.axis(axis)
-    if not assumptions.equate(sum(sizes), x.shape[axis]) or any(map(assumptions.is_negative, sizes)):
+    if not assumptions.equate(sum(sizes), x.shape[axis]) or any(
+        map(assumptions.is_negative, sizes)
+    ):
         raise Error(f"an axis of {x.shape[axis]} cannot be split into {list(sizes)}")
     starts = [0, *itertools.accumulate(sizes)]
     if 0 in sizes or len(sizes) == 1 or x.known is not None or x.is_free:

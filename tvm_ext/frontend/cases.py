@@ -33,7 +33,9 @@ def read_cases(
         if not pending:
             break
     else:
-        raise Refusal(f"its dimensions relate in too many ways; {shapes.ask_to_fix(assumed.inputs)}")
+        raise Refusal(
+            f"its dimensions relate in too many ways; {shapes.ask_to_fix(assumed.inputs)}"
+        )
     if bounds is None and (cases[1:] or any(symbols_of(*s) for s in assumed.inputs.values())):
         return tvm.IRModule({"main": for_the_vm(cases)})
     return join_cases([with_assumptions(*case) for case in cases])

@@ -25,7 +25,9 @@ def for_the_vm(cases: Sequence[tuple[relay.Function, Assumptions]]) -> relay.Fun
         dtype, dims = str(var.checked_type.dtype), [relay.Any() if is_free(n) else n for n in shape]
         own = relay.Var(var.name_hint, relay.TensorType(dims, dtype), var.span)
         inputs[name] = Tensor(own, [DYNAMIC if is_free(n) else n for n in shape], dtype)
-    writers = [_Writer(f, assumed, inputs) for f, (_, assumed) in zip(functions, cases, strict=True)]
+    writers = [
+        _Writer(f, assumed, inputs) for f, (_, assumed) in zip(functions, cases, strict=True)
+    ]
     types = zip(*(writer.output_types for writer in writers), strict=True)
     differs = [len(set(column)) > 1 for column in types]
     body = writers[-1].body(differs)

@@ -50,7 +50,8 @@ def _flat(attrs: Any, index: Sequence[tir.Var]) -> tir.PrimExpr:
 
 
 def _reshaped(attrs: Any, index: Sequence[tir.Var], data: te.Tensor) -> tir.PrimExpr:
-    flat, position = _flat(attrs, index), []
+    flat = _flat(attrs, index)
+    position: list[tir.PrimExpr] = []
     for extent in list(data.shape)[:0:-1]:
         flat, position = flat // extent, [flat % extent, *position]
     return data(*[flat, *position][: data.ndim])

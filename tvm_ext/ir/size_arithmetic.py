@@ -24,7 +24,11 @@ def as_sizes(value: Any) -> np.ndarray | None:
     if isinstance(value, np.ndarray):
         return value if value.dtype == object and is_free(*value.flat) else None
     is_list = isinstance(value, list | tuple)
-    return np.array(value, object) if isinstance(value, Size) or (is_list and is_free(*value)) else None
+    return (
+        np.array(value, object)
+        if isinstance(value, Size) or (is_list and is_free(*value))
+        else None
+    )
 
 
 def _is_positive(size: int) -> int:
@@ -82,7 +86,9 @@ def folded(fragment: Graph, given: Mapping[int, Any], result_type: relay.Type) -
     call, result = fragment.result, read_type(result_type)
     if len(fragment.calls()) != 1 or not isinstance(result, TensorType) or result.is_free:
         return None
-    if result.elements > _MOST_ELEMENTS or any(n.kind is not Kind.CONSTANT for n in call.inputs[1:]):
+    if result.elements > _MOST_ELEMENTS or any(
+        n.kind is not Kind.CONSTANT for n in call.inputs[1:]
+    ):
         return None
 
     def value(node: Node) -> Any:

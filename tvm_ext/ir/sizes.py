@@ -349,7 +349,7 @@ def read_extent(expr: Any) -> int | None:
         return expr.value
     if isinstance(expr, tir.Var):
         symbol = _SYMBOLS.get(expr.handle.value)
-        return symbol and symbol.size
+        return symbol.size if symbol else None
     if isinstance(expr, tir.Cast):
         return read_extent(expr.value)
     if type(expr) not in _READERS:

@@ -4,7 +4,15 @@ import tvm
 from tvm import relay
 
 from tvm_ext.ir.cases import split_cases
-from tvm_ext.ir.graph import Graph, Kind, TensorType, has_free_extents, is_sealed, is_static, read_type
+from tvm_ext.ir.graph import (
+    Graph,
+    Kind,
+    TensorType,
+    has_free_extents,
+    is_sealed,
+    is_static,
+    read_type,
+)
 
 _STANDALONE = "only a standalone library (--standalone, build_standalone) takes that"
 

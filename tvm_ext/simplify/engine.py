@@ -111,8 +111,8 @@ class _Walk(Mutator[Term]):
         return first
 
     def _replacement(self, term: Term, node: Node) -> Term | None:
-        depends_on_lengths = term.op in free_calls.OPS or (term.op and term.is_free)
-        if self._folder and not depends_on_lengths and (value := self._folder.folded(term, node)) is not None:
+        folder = None if term.op in free_calls.OPS else self._folder  # those depend on lengths
+        if folder and (value := folder.folded(term, node)) is not None:
             self._counts["FoldConstants"] += 1
             return value
         for rule in self._rules.get(term.op or term.kind, ()):
