@@ -111,7 +111,7 @@ class _Writer:
             raise Declined(f"it reads {dtype}, which has no kernel of ours")
         if node is self.anchor:
             raise Declined("it reads the sums before it in another order than they are made")
-        if node.kind is Kind.CONSTANT and node.tensor.elements == 1 and dtype != "bool":
+        if node.kind is Kind.CONSTANT and not node.shape and dtype != "bool":  # others are weights
             return self(LITERAL, dtype=dtype, detail=node.value.tobytes())
         if node not in self.operands.nodes:
             self.operands.nodes.append(node)
