@@ -20,13 +20,15 @@ def compile_bodies(
     callers: Callers,
     target: tvm.target.Target,
     runtime: tvm.relay.backend.Runtime,
+    *,
+    in_one: bool = False,
 ) -> list[tvm.runtime.Module]:
     """LLVM modules that hold each body once, private to the module, beside its callers."""
     if not bodies:
         return [tvm.get_global_func("codegen.LLVMModuleCreate")(str(target), "empty_module")]
     # LLVM's command-line options are global, and a system library registers one module.
     alone = "cl-opt" in target.attrs or ("system-lib" in runtime and runtime["system-lib"])
-    count = 1 if alone else min(-(-len(bodies) // _BODIES_PER_MODULE), _MOST_MODULES)
+    count = 1 if alone or in_one else min(-(-len(bodies) // _BODIES_PER_MODULE), _MOST_MODULES)
 
     def optimize(mod: tvm.IRModule) -> tvm.runtime.Module:
         with target:

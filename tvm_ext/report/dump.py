@@ -10,6 +10,7 @@ from pathlib import Path
 import tvm
 from tvm.relay.backend.executor_factory import GraphExecutorFactoryModule
 
+from tvm_ext.codegen import code_of
 from tvm_ext.ir.passes import PREFIX
 from tvm_ext.support.errors import Error
 from tvm_ext.support.files import replacing
@@ -54,7 +55,7 @@ class Dump:
         """Files are numbered as the report's `kernels`. Copies and regions have none."""
         nodes = json.loads(library.graph_json, strict=False)["nodes"]
         calls = [n for n in nodes if n["op"] == "tvm_op" and n["attrs"]["func_name"] != "__nop"]
-        modules = [m for m in library.lib._collect_dso_modules() if m.type_key == "llvm"]
+        modules = [m for m in code_of(library)._collect_dso_modules() if m.type_key == "llvm"]
         assemblies = [_functions(module.get_source("asm")) for module in modules]
         for number, call in enumerate(calls):
             symbol = call["attrs"]["func_name"]

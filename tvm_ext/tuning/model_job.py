@@ -14,6 +14,7 @@ from tvm.relay.backend.executor_factory import GraphExecutorFactoryModule
 from tvm_ext.checking.comparison import difference
 from tvm_ext.checking.inputs import MASK, random_array
 from tvm_ext.checking.running import run_executor
+from tvm_ext.codegen import code_of
 from tvm_ext.ir.graph import TensorType
 from tvm_ext.tuning.devices import QUEUE_SECONDS, Device, Farm
 from tvm_ext.tuning.timing import take_turns
@@ -34,7 +35,7 @@ class Saved:
     @staticmethod
     def of(library: GraphExecutorFactoryModule, stem: Path) -> "Saved":
         saved = Saved(library.graph_json, stem.with_suffix(".tar"), stem.with_suffix(".params"))
-        library.lib.export_library(str(saved.code))
+        code_of(library).export_library(str(saved.code))
         tvm.runtime.save_param_dict_to_file(library.params, str(saved.weights))
         return saved
 

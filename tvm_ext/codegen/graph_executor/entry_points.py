@@ -38,7 +38,11 @@ class Entry:
 
 
 def compile_entries(
-    entries: dict[Entry, str], target: tvm.target.Target, runtime: tvm.relay.backend.Runtime
+    entries: dict[Entry, str],
+    target: tvm.target.Target,
+    runtime: tvm.relay.backend.Runtime,
+    *,
+    in_one: bool = False,
 ) -> list[tvm.runtime.Module]:
     """LLVM modules that hold the entry points under their symbols, and each body once."""
     by_body: dict[Body | None, list[Entry]] = {}
@@ -48,7 +52,7 @@ def compile_entries(
     def callers(body: Body | None) -> list[tir.PrimFunc]:
         return [_entry_point(entry, entries[entry]) for entry in by_body[body]]
 
-    return compile_bodies(list(by_body), callers, target, runtime)
+    return compile_bodies(list(by_body), callers, target, runtime, in_one=in_one)
 
 
 def _data(argument: int) -> tuple[tir.PrimExpr, tir.Buffer]:

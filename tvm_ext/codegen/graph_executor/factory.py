@@ -2,7 +2,10 @@
 
 import itertools
 import json
+import re
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 
 import tvm
 from tvm import relay
@@ -23,6 +26,32 @@ from tvm_ext.memory.program import Role
 from tvm_ext.support import findings
 
 
+class Factory(GraphExecutorFactoryModule):
+    """Its kernels are in several LLVM modules, compiled side by side, but `save` writes just one.
+
+    So `lib` and `get_lib()` compile them again as one module, when they are first asked for.
+    """
+
+    code: tvm.runtime.Module  # what the factory runs and exports
+    compile_as_one: Callable[[], list[tvm.runtime.Module]] | None = None
+    _as_one: tvm.runtime.Module | None = None
+
+    @property
+    def lib(self) -> tvm.runtime.Module:
+        if self._as_one is None and self.compile_as_one is not None:
+            (self._as_one,) = self.compile_as_one()
+        return self.code if self._as_one is None else self._as_one
+
+    @lib.setter
+    def lib(self, module: tvm.runtime.Module) -> None:
+        self.code, self.compile_as_one, self._as_one = module, None, None
+
+
+def code_of(factory: GraphExecutorFactoryModule) -> tvm.runtime.Module:
+    """The modules with the kernels, at no further cost."""
+    return factory.code if isinstance(factory, Factory) else factory.lib
+
+
 def write_factory(
     program: Description,
     target: Target,
@@ -33,7 +62,7 @@ def write_factory(
     params: Arrays | None,
 ) -> GraphExecutorFactoryModule:
     """Only weights that the user holds and might change, in `source` or `params`, are copied."""
-    graph = ExecutorGraph(program, f"tvmgen_{mod_name}")
+    graph = ExecutorGraph(program, re.sub(r"\W", "_", f"tvmgen_{mod_name}", flags=re.ASCII))
     findings.publish("nodes", {node["name"]: index for index, node in enumerate(graph.nodes)})
     modules = compile_entries(graph.entries, target, runtime)
     weights, metadata = dict(graph.params), _function_metadata(program, graph, target)
@@ -45,10 +74,14 @@ def write_factory(
         metadata = {**dict(external.function_metadata.items()), **metadata}
     for module in modules[1:]:
         modules[0].import_module(module)
-    factory = GraphExecutorFactoryModule(
+    factory = Factory(
         source, [target], executor, graph.to_json(), modules[0], mod_name, {},
         tvm.runtime.convert(metadata),
     )  # fmt: skip
+    if len(modules) > 1 and not regions:
+        factory.compile_as_one = partial(
+            compile_entries, graph.entries, target, runtime, in_one=True
+        )
     borrowed = _memory_of_weights(source, params)
     factory.params = {
         name: tvm.nd.array(array) if array.handle.contents.data in borrowed else array
@@ -66,7 +99,7 @@ def stamped(factory: GraphExecutorFactoryModule, target: Target) -> GraphExecuto
     factory.graph_json = f'{head}, "metadata": {json.dumps({"tvm_ext": stamp})}}}'
     weights = itertools.chain(*factory.params.items())
     create = tvm.get_global_func("tvm.graph_executor_factory.create")
-    factory.module = create(factory.graph_json, factory.lib, factory.libmod_name, *weights)
+    factory.module = create(factory.graph_json, code_of(factory), factory.libmod_name, *weights)
     return factory
 
 
