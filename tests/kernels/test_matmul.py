@@ -3,7 +3,7 @@ import functools
 import pytest
 from tvm import relay
 
-from tests.kernels.graphs import TARGETS, Checked, Maker, kinds
+from tests.kernels.graphs import HOST, TARGETS, Checked, Maker, kinds
 from tests.support import calls
 from tvm_ext.kernels.kernel import schedules_of
 
@@ -72,7 +72,8 @@ def test_attention_is_one_kernel_and_its_transposes_vanish(target):
 
 
 def test_too_few_tokens_for_a_vector_still_work():
-    assert "attention" not in kinds(Checked([attention(Maker(2), 3, (3,))]).on())
+    tokens = HOST.lanes - 1
+    assert "attention" not in kinds(Checked([attention(Maker(2), tokens, (tokens,))]).on())
 
 
 @pytest.mark.parametrize("graph", [products, attentions])

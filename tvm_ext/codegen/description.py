@@ -8,7 +8,10 @@ from tvm import relay
 from tvm_ext.codegen.bodies import Body
 from tvm_ext.codegen.lowering import Lowered
 from tvm_ext.codegen.origin import Origin
+from tvm_ext.ir.assumptions import Requirement
+from tvm_ext.ir.cases import caches_of, conditions_of, requirements_of
 from tvm_ext.ir.graph import TensorType
+from tvm_ext.ir.sizes import Symbol, most, symbols_of
 from tvm_ext.memory.program import Compute, Copy, Place, Plan, Role, Storage
 from tvm_ext.support.text import UniqueNames
 
@@ -20,6 +23,7 @@ class Tensor:
     size_bytes: int
     place: Place
     last_read: int | None  # of a call's result, as a position in `Description.calls`
+    capacity: tuple[int, ...] | None = None  # of a cache: the shape that gives its strides
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,10 @@ class Call:
 
 @dataclass(frozen=True)
 class Description:
-    """Each input, weight and output has a storage to itself."""
+    """Each input, weight and output has a storage to itself, but for the two ends of a cache.
+
+    A tensor is compact at its true shape, and its place has room for it at the bounds.
+    """
 
     storages: tuple[Storage, ...]  # the first is the arena
     inputs: tuple[tuple[str, Tensor], ...]
@@ -53,6 +60,13 @@ class Description:
     outputs: tuple[Tensor, ...]
     lower_bound_bytes: int  # the most bytes of the arena that are live at once
     peak_call: int | None
+    requirements: tuple[Requirement, ...] = ()  # on the free dimensions
+    conditions: tuple[tuple[str, bool], ...] = ()  # inputs that must be true, or false
+
+    @property
+    def dimensions(self) -> tuple[Symbol, ...]:
+        """Each is, alone, the extent of an input's axis."""
+        return symbols_of(*(extent for _, tensor in self.inputs for extent in tensor.type.shape))
 
     def total_bytes(self, *roles: Role) -> int:
         return sum(storage.size_bytes for storage in self.storages if storage.role in roles)
@@ -62,7 +76,7 @@ class Description:
         return sum(tensor.size_bytes for tensor, _ in self.weights)
 
 
-def describe(lowered: Lowered, plan: Plan) -> Description:
+def describe(lowered: Lowered, plan: Plan, main: relay.Function) -> Description:
     program, names = lowered.program, UniqueNames(lowered.input_names)
     operations = {op.name: op for op in program.operations if isinstance(op, Compute)}
     variants: dict[tuple[Body, int], Body] = {}
@@ -83,7 +97,7 @@ def describe(lowered: Lowered, plan: Plan) -> Description:
             tuple(map(tensor, step.workspaces, meant.workspaces)),
         )
         if isinstance(step, Copy):
-            return replace(bare, copy_reasons=step.reasons)
+            return replace(bare, inputs=_with_true_sizes(bare), copy_reasons=step.reasons)
         if not isinstance(body := lowered.callees[step.name], Body):
             return replace(bare, region=body)
         for position in step.overwritable:
@@ -94,15 +108,33 @@ def describe(lowered: Lowered, plan: Plan) -> Description:
                 return replace(bare, body=variants[body, position], in_place=True)
         return replace(bare, body=body)
 
-    inputs = map(tensor, program.inputs, program.inputs)
+    inputs = dict(
+        zip(lowered.input_names, map(tensor, program.inputs, program.inputs), strict=True)
+    )
+    outputs = list(map(tensor, plan.outputs, program.outputs))
+    for cache in caches_of(main):
+        buffer, past = outputs[cache.output], inputs[cache.input]
+        assert plan.outputs[cache.output] == program.outputs[cache.output], "a cache was copied"
+        capacity = tuple(map(most, buffer.type.shape))
+        filled = replace(buffer.type, shape=cache.shape)
+        outputs[cache.output] = replace(buffer, type=filled, capacity=capacity)
+        inputs[cache.input] = replace(past, place=buffer.place, capacity=capacity)
     read = {plan.places[number].storage for step in plan.steps for number in step.inputs}
     weights = [(tensor(number, number), data) for number, data in lowered.weights.items()]
     return Description(
         plan.storages,
-        tuple(zip(lowered.input_names, inputs, strict=True)),
+        tuple(inputs.items()),
         tuple((weight, data) for weight, data in weights if weight.place.storage in read),
         tuple(map(call, plan.steps)),
-        tuple(map(tensor, plan.outputs, program.outputs)),
+        tuple(outputs),
         plan.lower_bound_bytes,
         plan.peak_step,
+        requirements_of(main),
+        conditions_of(main),
     )
+
+
+def _with_true_sizes(copy: Call) -> tuple[Tensor, ...]:
+    """The planner cuts what it copies out of the bytes at the bounds; the result knows better."""
+    pairs = zip(copy.inputs, copy.results, strict=True)
+    return tuple(replace(x, type=y.type) if y.type.is_free else x for x, y in pairs)

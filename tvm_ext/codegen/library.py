@@ -47,7 +47,8 @@ def describe_module(
 ) -> Description:
     """Lower and plan: all that does not depend on the output format."""
     lowered = lower(mod := typed(mod), target)
-    program = describe(lowered, plan_memory(mod, lowered.program, memory_limit_bytes))
+    plan = plan_memory(mod, lowered.program, memory_limit_bytes)
+    program = describe(lowered, plan, mod["main"])
     findings.publish("kernels", summarize_kernels(program))
     findings.publish("memory", memory := summarize_memory(program))
     enforce_limit(memory, memory_limit_bytes)

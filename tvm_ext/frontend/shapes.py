@@ -72,10 +72,22 @@ def resolve(declared: Mapping[str, Declared], given: Mapping[str, Given]) -> lis
         name: tuple(extent(name, *pair) for pair in enumerate(shape or ()))
         for name, shape in dims.items()
     }
+    if bounds and not assumed.values:
+        assumed.values = _sums([name for name in names if name not in bounds], bounds)
     return [
         tuple(substituted(size, assumed.values) for size in shape)
         for shape in assumed.inputs.values()
     ]
+
+
+def _sums(names: Sequence[str], bounds: Mapping[str, int]) -> dict[Symbol, int]:
+    """A dimension that is named "past + new" is taken at its word, if those two have bounds."""
+    parts = {name: [part.strip() for part in name.split("+")] for name in names}
+    return {
+        Symbol(name): sum(Symbol(part, bounds[part]).size for part in parts[name])
+        for name in names
+        if all(part in bounds for part in parts[name])
+    }
 
 
 def _named(declared: Mapping[str, Declared], given: Mapping[str, Given]) -> dict[str, Declared]:
@@ -162,12 +174,16 @@ def _spelled(dims: Sequence[int | str]) -> str:
 
 def _ask_for(free: Mapping[str, Declared], otherwise: str = _BOUND_THEM) -> str:
     facts, examples = [], []
+    seen: set[str] = set()
     for name, dims in free.items():
+        if dims and seen.issuperset(_names(dims)):  # the other shapes fix this one
+            continue
+        seen |= {*_names(dims or ())} - {UNNAMED}
         fact = f"free dimensions {_spelled(dims)}" if dims else "no shape"
         facts.append(f'input "{name}" has {fact}')
         guess = [d if isinstance(d, int) else 224 if i else 1 for i, d in enumerate(dims or (1, 3))]
         examples.append(f"--shape {name}={','.join(map(str, guess))}")
     return (
-        f"{'; '.join(facts)}. Give {'its shape' if len(free) == 1 else 'their shapes'}, "
+        f"{'; '.join(facts)}. Give {'its shape' if len(facts) == 1 else 'their shapes'}, "
         f"as in {' '.join(examples)} (in Python, shapes={{name: shape}}). {otherwise}"
     )

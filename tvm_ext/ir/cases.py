@@ -3,7 +3,8 @@
 `main` is the first case. A case's attributes say which inputs it serves.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import tvm
 from tvm import relay
@@ -14,6 +15,17 @@ from tvm_ext.ir.sizes import as_tir
 
 _CASE = "tvm_ext_case_"
 _REQUIREMENTS, _CONDITIONS = "tvm_ext.requirements", "tvm_ext.conditions"
+_CACHES = "tvm_ext.caches"
+
+
+@dataclass(frozen=True)
+class Cache:
+    """An output that extends an input along one axis, in a buffer with room to spare."""
+
+    input: str
+    output: int
+    axis: int
+    shape: tuple[int, ...]  # of the part that the run leaves filled
 
 
 def with_assumptions(function: relay.Function, assumed: Assumptions) -> relay.Function:
@@ -25,15 +37,24 @@ def with_assumptions(function: relay.Function, assumed: Assumptions) -> relay.Fu
 
 
 def requirements_of(function: relay.Function) -> tuple[Requirement, ...]:
-    return tuple(Requirement(*pair) for pair in _pairs(function, _REQUIREMENTS))
+    return tuple(Requirement(*pair) for pair in _rows(function, _REQUIREMENTS))
 
 
 def conditions_of(function: relay.Function) -> tuple[tuple[str, bool], ...]:
     """The inputs that choose this case, each with the truth that it must have."""
-    return tuple((name, bool(value)) for name, value in _pairs(function, _CONDITIONS))
+    return tuple((name, bool(value)) for name, value in _rows(function, _CONDITIONS))
 
 
-def _pairs(function: relay.Function, key: str) -> tuple:
+def with_caches(function: relay.Function, caches: Iterable[Cache]) -> relay.Function:
+    rows = [[c.input, as_tir(c.output), as_tir(c.axis), [*map(as_tir, c.shape)]] for c in caches]
+    return function.with_attr(_CACHES, rows)
+
+
+def caches_of(function: relay.Function) -> tuple[Cache, ...]:
+    return tuple(Cache(*row) for row in _rows(function, _CACHES))
+
+
+def _rows(function: relay.Function, key: str) -> tuple:
     attrs = function.attrs
     return plain(attrs[key]) if attrs is not None and key in attrs else ()
 

@@ -17,7 +17,7 @@ BROADCAST = "tvm_ext.broadcast_to"
 SLICE = "tvm_ext.slice"  # `shape` elements from `begin` on, in `steps`
 COUNT = "tvm_ext.count"  # 0, 1, 2 and so on
 SIZES = "tvm_ext.sizes"  # `values`, as data
-# Like concatenate((past, x), axis), into a buffer with room to spare that holds `past` already.
+# Writes its input into a buffer from `start` on along `axis`, and leaves the rest as it is.
 APPEND = "tvm_ext.append"
 OPS = (RESHAPE, BROADCAST, SLICE, COUNT, SIZES, APPEND)
 

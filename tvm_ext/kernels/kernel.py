@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tvm_ext.ir.sizes import is_free
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.isa.cpu import Cpu
@@ -96,4 +97,6 @@ def schedules_of(kernel: Kernel) -> tuple[Schedule, ...]:
 
 def imbalance(tasks: int) -> float:
     """The factor lost when two or four threads share this many equal tasks, softened."""
+    if is_free(tasks):
+        return 1
     return 1 + 0.1 * (tasks % 2) / tasks + 0.02 * (-tasks % 4) / tasks

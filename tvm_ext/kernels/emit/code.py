@@ -14,7 +14,17 @@ import tvm
 from tvm import tir
 
 from tvm_ext.ir.graph import TensorType
-from tvm_ext.kernels.emit.indices import INDEX, Index, as_expr, ceil_div, digits_of, ramp
+from tvm_ext.kernels.emit.indices import (
+    INDEX,
+    Index,
+    as_expr,
+    ceil_div,
+    digits_of,
+    is_extent,
+    least,
+    quotient,
+    ramp,
+)
 from tvm_ext.kernels.emit.vectors import Value, lanes_of, splat, vector_type
 
 LINE_BYTES = 64
@@ -105,9 +115,9 @@ class Code:
 
         A `Let` would do, but TVM's analyzer expands chains of them to exponential size.
         """
-        if isinstance(value, int | tir.Var | tir.IntImm):
+        if is_extent(value) or isinstance(value, tir.Var | tir.IntImm):
             return value
-        dtype = str(value.dtype)
+        dtype = str(as_expr(value).dtype)
         pool, used = self._pools.get(dtype) or (_flat(_pointer("held", dtype), dtype, 1), 0)
         self._pools[dtype] = pool, used + 1
         self.store(pool, used, value)
@@ -122,15 +132,34 @@ class Code:
     def loop(self, stop: Index, start: Index = 0, *, unroll: bool = False) -> Iterator[Index]:
         yield from self._for(start, stop, tir.ForKind.UNROLLED if unroll else tir.ForKind.SERIAL)
 
-    def pieces(self, total: int, size: int, *, unroll: bool = False) -> Iterator[tuple[Index, int]]:
-        """(start, length) of each piece: a loop over the whole ones, then what remains."""
+    def pieces(
+        self, total: Index, size: int, *, unroll: bool = False
+    ) -> Iterator[tuple[Index, int]]:
+        """(start, length) of each piece: a loop over the whole ones, then what remains.
+
+        Where that is known only at run time, it comes in pieces of one.
+        """
+        if not isinstance(total, int):
+            whole = self.hold(quotient(total, size))
+            for number in self.loop(whole):
+                yield number * size, size
+            if size > 1 and not (is_extent(total) and total % size == 0):
+                yield from ((start, 1) for start in self.loop(total, whole * size))
+            return
         for number in self.loop(total // size, unroll=unroll):
             yield number * size, size
         if total % size:
             yield total - total % size, total % size
 
-    def piece(self, number: Index, total: int, size: int) -> Iterator[tuple[Index, int]]:
-        """(start, length) of the piece with this number, in one branch for each length."""
+    def piece(self, number: Index, total: int, size: int) -> Iterator[tuple[Index, Index]]:
+        """(start, length) of the piece with this number, in one branch for each length.
+
+        The length is a number unless the total is free.
+        """
+        if not isinstance(total, int):
+            start = number * size
+            yield start, size if total % size == 0 else self.hold(least(size, total - start))
+            return
         whole = total // size
         if total % size == 0 or whole == 0:
             yield number * size, min(size, total)
@@ -166,7 +195,7 @@ class Code:
             yield [0 if extent == 1 else self.hold(digit) for digit, extent in digits]
 
     def _for(self, start: Index, stop: Index, kind: tir.ForKind) -> Iterator[Index]:
-        count = stop - start
+        count = stop - start if is_extent(stop, start) else as_expr(stop) - start
         if isinstance(count, int) and count <= 1:
             yield from [start] * count
             return

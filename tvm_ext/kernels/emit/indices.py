@@ -5,13 +5,21 @@ from typing import TypeAlias
 
 from tvm import tir
 
+from tvm_ext.ir import sizes
 from tvm_ext.kernels.emit.vectors import Value
 
 Index: TypeAlias = int | Value
 INDEX = "int64"
 
 
+def is_extent(*indices: Index) -> bool:
+    """Whether these are numbers or sizes, rather than expressions of a loop's counter."""
+    return all(isinstance(index, int | sizes.Size) for index in indices)
+
+
 def as_expr(index: Index) -> Value:
+    if isinstance(index, sizes.Size):
+        return sizes.as_tir(index, INDEX)
     return tir.IntImm(INDEX, index) if isinstance(index, int) else index
 
 
@@ -20,28 +28,34 @@ def ramp(index: Index, lanes: int, stride: int = 1) -> Value:
 
 
 def least(a: Index, b: Index) -> Index:
-    both = isinstance(a, int) and isinstance(b, int)
-    return min(a, b) if both else tir.Min(as_expr(a), as_expr(b))
+    return sizes.least(a, b) if is_extent(a, b) else tir.Min(as_expr(a), as_expr(b))
 
 
 def greatest(a: Index, b: Index) -> Index:
-    both = isinstance(a, int) and isinstance(b, int)
-    return max(a, b) if both else tir.Max(as_expr(a), as_expr(b))
+    return sizes.greatest(a, b) if is_extent(a, b) else tir.Max(as_expr(a), as_expr(b))
 
 
 def quotient(index: Index, by: int) -> Index:
     """Division of an index that is not negative."""
-    return index // by if isinstance(index, int) else tir.truncdiv(index, by)
+    if isinstance(index, int) and (index == 0 or isinstance(by, int)):
+        return index and index // by
+    return tir.truncdiv(as_expr(index), as_expr(by))
+
+
+def remainder(index: Index, by: int) -> Index:
+    if isinstance(index, int) and (index == 0 or isinstance(by, int)):
+        return index and index % by
+    return tir.truncmod(as_expr(index), as_expr(by))
 
 
 def digits_of(index: Index, extents: Sequence[int]) -> list[Index]:
     """The coordinates of a flat index, outermost first."""
     digits: list[Index] = []
     for extent in reversed(extents[1:]):
-        digits.append(index % extent if isinstance(index, int) else tir.truncmod(index, extent))
+        digits.append(remainder(index, extent))
         index = quotient(index, extent)
     return [index, *reversed(digits)] if extents else []
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + b - 1) // b

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from tvm_ext.ir.index_map import Shape, View
 from tvm_ext.kernels.emit.code import Array, Code
-from tvm_ext.kernels.emit.indices import Index, digits_of, ramp
-from tvm_ext.kernels.emit.vectors import Value, joined, parts
+from tvm_ext.kernels.emit.indices import Index, as_expr, digits_of, least, ramp
+from tvm_ext.kernels.emit.vectors import Value, joined, parts, splat
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Place:
     lanes: int
     axis: int = -1
     pixels: int = 1
+    last: Index | None = None  # lanes past this position along the axis repeat it
 
     @property
     def width(self) -> int:
@@ -36,10 +37,12 @@ class Place:
                 return array.load(locate(view, self.shape, self.position), self.width)
             return joined([place.load(array, view) for place in self._each_pixel()])
         stride = view.stride(self.shape, self.axis) if self.lanes > 1 else 1
-        if stride is not None:
+        if stride is not None and (self.last is None or stride == 0):
             return array.load(locate(view, self.shape, self.position), self.lanes, stride)
         position = list(self.position)
         position[self.axis] = ramp(position[self.axis], self.lanes)
+        if self.last is not None:
+            position[self.axis] = least(position[self.axis], splat(as_expr(self.last), self.lanes))
         return array.load(locate(view, self.shape, position))
 
     def store(self, code: Code, array: Array, value: Value) -> None:
@@ -87,5 +90,5 @@ def common_shape(views: Iterable[View], elements: int) -> Shape:
             cut = math.prod(extent for extent, _ in view.digits[axis:])
             if all(cut % other == 0 or other % cut == 0 for other in cuts):
                 cuts.add(cut)
-    sizes = sorted(cuts, reverse=True)
+    sizes = sorted(cuts, key=lambda cut: sum(other % cut == 0 for other in cuts))
     return tuple(a // b for a, b in itertools.pairwise(sizes)) or (1,)

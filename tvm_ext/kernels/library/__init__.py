@@ -1,13 +1,26 @@
 """The kernels, a file each: its matcher, schedules, cost, tuning workload and loops."""
 
-from tvm_ext.kernels.library import attention, convolution, elementwise, matmul, shuffle, sliding
+from tvm_ext.kernels.library import (
+    attention,
+    convolution,
+    elementwise,
+    free_product,
+    join,
+    lookup,
+    matmul,
+    shuffle,
+    sliding,
+)
 
 # A node goes to the first that takes it.
 MATCHERS = (
     attention.AttentionMatcher,
     sliding.SlidingMatcher,
+    free_product.FreeProductMatcher,
     matmul.MatmulMatcher,
     convolution.ConvolutionMatcher,
     shuffle.ShuffleMatcher,
+    join.JoinMatcher,
+    lookup.LookupMatcher,
     elementwise.ElementwiseMatcher,
 )

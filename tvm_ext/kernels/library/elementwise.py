@@ -7,10 +7,12 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from tvm_ext.ir.aliases import view_offsets
 from tvm_ext.ir.graph import Node
 from tvm_ext.ir.index_map import Shape, View, moved
 from tvm_ext.ir.operators import data_of, read_moves
 from tvm_ext.ir.operators.steps import PEAK, REDUCE
+from tvm_ext.ir.sizes import is_free, most
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.code import Code
 from tvm_ext.kernels.emit.formula import Formula
@@ -42,7 +44,7 @@ class Elementwise(Kernel):
 
     @property
     def cycles(self) -> float:
-        return self.elements / self.cpu.lanes * (2 + self.formula.cost / 2)
+        return most(self.elements) / self.cpu.lanes * (2 + self.formula.cost / 2)
 
     @cached_property
     def _shape(self) -> Shape:
@@ -61,20 +63,26 @@ class Elementwise(Kernel):
         code, shape, last = arguments.code, self._shape, len(self._shape) - 1
         outer = [axis for axis in range(last) if axis not in self._reduced]
         cut = 0
-        while cut < len(outer) and math.prod(shape[axis] for axis in outer[:cut]) < ENOUGH_TASKS:
+        fewest = [1 if is_free(shape[axis]) else shape[axis] for axis in outer]
+        while cut < len(outer) and math.prod(fewest[:cut]) < ENOUGH_TASKS:
             cut += 1
         vertical = last not in self._reduced
-        span = shape[last]
+        span = None
         if vertical and not outer[cut:]:
             span = self.cpu.lanes if self._reduced else _SPAN
-        extents = [*(shape[axis] for axis in outer[:cut]), ceil_div(shape[last], span)]
+        extents = [
+            *(shape[axis] for axis in outer[:cut]),
+            ceil_div(shape[last], span) if span else 1,
+        ]
         for *task, number in code.tasks(*extents):
             for rest in _nest(code, [shape[axis] for axis in outer[cut:]]):
                 at = dict(zip(outer, [*task, *rest], strict=True))
                 if not vertical:
                     self._group(arguments, at, 1)
                     continue
-                for start, count in code.piece(number, shape[last], span):
+                for start, count in (
+                    code.piece(number, shape[last], span) if span else [(0, shape[last])]
+                ):
                     for offset, lanes in code.pieces(count, self.cpu.lanes):
                         self._group(arguments, {**at, last: start + offset}, lanes)
 
@@ -114,7 +122,9 @@ class Elementwise(Kernel):
             for start, count in code.pieces(whole, chains):
                 for chain in code.loop(count, unroll=True):
                     yield chain, place((start + chain) * unit, max(unit, lanes))
-            if rest:
+            if is_free(rest):
+                yield from ((0, place(index, 1)) for index in code.loop(shape[inner], whole * unit))
+            elif rest:
                 yield 0, place(whole * unit, rest)
 
     def _reduce(
@@ -171,7 +181,7 @@ class ElementwiseMatcher(Matcher):
             view = moved(data_of(root).tensor.elements, own)
             if view is None:
                 raise Declined(NO_STRIDES)
-            if view.is_contiguous:
+            if _is_view(root, view):
                 raise Declined(_ONLY_COPIES)
         if root.tensor.dtype not in DTYPES:
             raise Declined(f"{root.tensor.dtype} has no kernel of ours")
@@ -191,9 +201,14 @@ class ElementwiseMatcher(Matcher):
         view = formula.plain_load[1] if formula.plain_load else None
         if root in operands.nodes:
             raise Declined(NO_STRIDES)
-        if view and view.is_contiguous and len(members) == 1:
+        if view and _is_view(root, view) and len(members) == 1:
             raise Declined(_ONLY_COPIES)
         return Fused(Elementwise(self.cpu, elements, formula), operands)
+
+
+def _is_view(root: Node, view: View) -> bool:
+    """With a free end, only a whole tensor can be one."""
+    return view.is_contiguous and (not root.is_free or bool(root.op and view_offsets(root)))
 
 
 def _computes(node: Node) -> bool:

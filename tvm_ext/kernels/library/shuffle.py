@@ -89,7 +89,9 @@ class ShuffleMatcher(Matcher):
 
 
 def _is_packed(node: Node, lanes: int) -> bool:
-    return isinstance(node.type, TensorType) and node.type.shape[4:] == (lanes,)
+    return (
+        isinstance(node.type, TensorType) and node.type.shape[4:] == (lanes,) and not node.is_free
+    )
 
 
 def _moved_inputs(node: Node) -> tuple[Node, ...] | None:

@@ -15,6 +15,7 @@ from tvm import tir
 
 from tvm_ext.ir.graph import Node
 from tvm_ext.ir.index_map import Shape
+from tvm_ext.ir.sizes import most
 from tvm_ext.ir.windows import Axis, Window
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.formula import Formula
@@ -70,7 +71,7 @@ class Sliding(Kernel):
     def cycles(self) -> float:
         own = self.window.pixels * self.chunks * (self.window.taps / 2 + 2)
         fused = sum(n.contraction.cycles for n in (self.before, self.after) if n)
-        return self.batch * (own + fused)
+        return most(self.batch) * (own + fused)
 
     def workload(self) -> dict[str, Any]:
         own = {"batch": self.batch, "channels": self.chunks * self.cpu.lanes}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tvm_ext.ir.graph import Graph, Node
+from tvm_ext.ir.sizes import FreeExtent
 from tvm_ext.kernels.isa.cpu import KIB, Cpu
 from tvm_ext.kernels.kernel import schedules_of
 from tvm_ext.kernels.select.formulas import Declined
@@ -35,10 +36,10 @@ def _first_that_fits(matchers: Sequence[Matcher], node: Node) -> Fused | str:
         for proposal in matcher.proposals(node):
             try:
                 fused = proposal()
-            except Declined as declined:
+                if schedules_of(fused.kernel):
+                    return fused
+            except (Declined, FreeExtent) as declined:
                 reason = str(declined)
                 continue
-            if schedules_of(fused.kernel):
-                return fused
             reason = f"its scratch does not fit {matcher.cpu.stack_bytes // KIB} KiB of stack"
     return reason
