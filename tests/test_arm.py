@@ -1,56 +1,34 @@
 """Cross-compiled libraries on TVM's aarch64 runtime under qemu. Values only, never timings."""
 
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tvm_ext
+from testbed import arm
 from tests.kernels import test_convolution, test_matmul
 from tests.support import shared, unavailable
 from tvm_ext.checking.comparison import assert_close
 from tvm_ext.checking.inputs import random_inputs
 from tvm_ext.checking.peers import run_peer
 
-COMPILER = "aarch64-linux-gnu-g++"
-RUNTIME = Path(sys.prefix, "aarch64", "tvm")
-NEON = "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a53"
-DOT_PRODUCT = "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a76"
+NEON, DOT_PRODUCT = arm.target_of("cortex-a53"), arm.target_of("cortex-a76")
 
 
 @pytest.fixture(scope="module")
 def emulate(tmp_path_factory):
-    if not (shutil.which(COMPILER) and shutil.which("qemu-aarch64") and RUNTIME.exists()):
-        unavailable("needs ci/system-packages.sh and ci/arm-runtime.sh")
+    if not arm.is_installed():
+        unavailable(f"needs {arm.NEEDS}")
     folder = tmp_path_factory.mktemp("arm")
-    includes = ("include", "3rdparty/dlpack/include", "3rdparty/dmlc-core/include")
-    subprocess.check_call(
-        [
-            COMPILER,
-            "-std=c++17",
-            "-w",
-            Path(__file__).with_name("arm_driver.cc"),
-            "-o",
-            folder / "driver",
-            *(f"-I{RUNTIME / include}" for include in includes),
-            f"-L{RUNTIME}",
-            "-ltvm_runtime",
-            f"-Wl,-rpath,{RUNTIME}",
-        ]
-    )
+    driver = arm.build_driver(folder / "driver")
 
     def run(library, target, inputs, like):
-        for number, array in enumerate(inputs.values()):
-            array.tofile(folder / f"input{number}")
-        cpu = target.rpartition("=")[2]
-        qemu = ["qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu"]
-        subprocess.check_call([*qemu, folder / "driver", library, folder, *inputs])
-        return [
-            np.fromfile(folder / f"output{i}", a.dtype).reshape(a.shape) for i, a in enumerate(like)
-        ]
+        arm.write_inputs(folder, inputs)
+        qemu = arm.qemu(target.rpartition("=")[2])
+        subprocess.check_call([*qemu, driver, library, "1", *inputs], cwd=folder)
+        return arm.read_outputs(folder, like)
 
     return run
 
@@ -94,6 +72,6 @@ def test_real_models_match_litert(emulate, tmp_path, name, target, instruction):
 )
 def test_kernels_match_stock_on_the_host(emulate, tmp_path, graph, target):
     checked, library = graph(), tmp_path / "model.so"
-    tvm_ext.build(checked.mod, target).export_library(library, cc=COMPILER)
+    tvm_ext.build(checked.mod, target).export_library(library, cc=arm.COMPILER)
     actual = emulate(library, target, checked.inputs, checked.expected)
     assert_close(checked.expected, actual, rtol=1e-4, atol=1e-4)

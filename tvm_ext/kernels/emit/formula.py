@@ -62,6 +62,12 @@ _RECORDED = {"exp_of_negative": "exp", "sigmoid_denominator": "sigmoid"}
 @dataclass(frozen=True)
 class Formula:
     steps: tuple[Step, ...]  # the last one is the result
+    shortcuts: tuple[tuple[int, Step], ...] = ()  # each may take the place of the step so numbered
+
+    def shortened(self) -> "Formula":
+        """With its shortcuts taken. The steps that they bypass remain, so numbers stay valid."""
+        taken = dict(self.shortcuts)
+        return Formula(tuple(taken.get(number, step) for number, step in enumerate(self.steps)))
 
     @property
     def dtype(self) -> str:
@@ -70,11 +76,12 @@ class Formula:
     @property
     def cost(self) -> int:
         """Roughly, vector instructions."""
-        return sum(
-            _TRANSCENDENTAL_COST if step.op in TRANSCENDENTAL else 1
-            for step in self.steps
-            if step.arguments
-        )
+        needed, cost = {len(self.steps) - 1}, 0
+        for number, step in reversed(list(enumerate(self.steps))):
+            if number in needed and step.arguments:
+                needed.update(step.arguments)
+                cost += _TRANSCENDENTAL_COST if step.op in TRANSCENDENTAL else 1
+        return cost
 
     @property
     def loads(self) -> list[tuple[int, View]]:

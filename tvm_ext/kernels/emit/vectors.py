@@ -40,7 +40,8 @@ def reinterpret(value: Value, dtype: str) -> Value:
 
 def pick(vectors: Sequence[Value], lanes: Sequence[int]) -> Value:
     """These lanes of the vectors laid end to end."""
-    return tir.Shuffle(list(vectors), [tir.IntImm("int32", int(lane)) for lane in lanes])
+    copies = -(-len(lanes) // sum(map(lanes_of, vectors)))  # TVM's result is no longer than these
+    return tir.Shuffle(list(vectors) * copies, [tir.IntImm("int32", int(lane)) for lane in lanes])
 
 
 def joined(vectors: Sequence[Value]) -> Value:

@@ -1,36 +1,36 @@
-"""AArch64: NEON, with or without the dot-product extension."""
+"""AArch64: NEON, with or without the dot-product and i8mm extensions."""
 
-from tvm_ext.kernels.emit.code import Code
-from tvm_ext.kernels.emit.steps import Bounds
-from tvm_ext.kernels.emit.vectors import Value, intrinsic, reinterpret
+from tvm import tir
+
+from tvm_ext.kernels.emit.vectors import Value
 from tvm_ext.kernels.isa.cpu import KIB, Cpu
-from tvm_ext.kernels.isa.product import Product, StepCost, fit_bytes
+from tvm_ext.kernels.isa.neon.cpu import Neon
+from tvm_ext.kernels.isa.neon.instructions import LANES, Instructions
+from tvm_ext.kernels.isa.neon.products import ElementCost
 
-# Zen 3's figures: none have been measured on Arm.
-_COST = StepCost(2, 1.7, 4.1, pixel_cycles=0.03, vector_cycles=0.16, loop_cycles=0.1)
+# llvm-mca's rates for the Cortex-A76's pipeline, and for smmla the Neoverse V1's. A load or a
+# scalar instruction is charged its slot of a four-wide decoder, and a loop's share is by the step.
+_COSTS = {
+    "fmla": ElementCost(2, 2, 4, 0.25, 0.25, loop_cycles=0.25, group_cycles=0),
+    "sdot": ElementCost(2, 2, 2, 0.25, 0.25, loop_cycles=0.25, group_cycles=3),
+    "smlal": ElementCost(1 / 4, 2, 4, 0.25, 0.75, loop_cycles=1, group_cycles=3),
+    "smmla": ElementCost(8, 3, 0.5, 0.4, 0.15, loop_cycles=0.1, group_cycles=2),
+}
 
 
-class AArch64(Cpu):
+class _Instructions(Instructions):
+    prefix = "llvm.aarch64.neon."
+
+    def narrowing_shift(self, bits: int) -> Value:
+        return tir.const(bits, "int32")
+
+
+class AArch64(Neon):
     family = "aarch64"
-    known_features = ("dotprod",)
+    known_features = ("dotprod", "i8mm")
+    instructions = _Instructions()
+    costs = _COSTS
 
     @classmethod
     def having(cls, features: tuple[str, ...], stack_bytes: int) -> Cpu:
-        return cls(features, 4, 32, 512 * KIB, stack_bytes)
-
-    def extreme(self, code: Code, op: str, a: Value, b: Value) -> Value:
-        return intrinsic(f"llvm.{op}", a.dtype, a, b)  # fmax and fmin keep a NaN
-
-    def float_product(self) -> Product:
-        return Product(_COST)
-
-    def integer_product(self, inputs: Bounds, weights: Bounds) -> Product:
-        if "dotprod" in self.features and fit_bytes(inputs, weights):
-            return _Sdot(_COST, "int8", "int8", depth=4, shift=-inputs[0] - 128)
-        return Product(_COST, "int16", "int16")  # LLVM makes it smlal
-
-
-class _Sdot(Product):
-    def accumulate(self, total: Value, spread: Value, weights: Value) -> Value:
-        inputs = reinterpret(spread, weights.dtype)
-        return intrinsic("llvm.aarch64.neon.sdot", total.dtype, total, weights, inputs)
+        return cls(features, LANES, 32, 512 * KIB, stack_bytes)

@@ -18,6 +18,7 @@ from tvm_ext.kernels.isa.product import Product
 from tvm_ext.support.target import architecture, triple
 
 KIB = 1024
+_FAMILIES: dict[str, type["Cpu"]] = {}
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Cpu(abc.ABC):
     known_features: ClassVar[tuple[str, ...]]  # those that change our code
     byte_pixels: ClassVar[int] = 1  # whose vectors are narrowed to 8 bits and moved as one
     starts_from_bias: ClassVar[bool] = False  # whether sums do, instead of adding it at the end
+    takes_shortcuts: ClassVar[bool] = False  # whether it has a `shortcut` for each of a formula's
     unrolled_cost: ClassVar[int] = UNROLLED_EPILOGUE_COST  # of the longest epilogue to unroll
 
     features: tuple[str, ...]
@@ -33,6 +35,11 @@ class Cpu(abc.ABC):
     registers: int
     l2_bytes: int
     stack_bytes: int  # scratch that a kernel may put on each thread's stack
+    portable: bool = False  # pack weights as every CPU of the family can read them
+
+    def __init_subclass__(cls) -> None:
+        if "family" in vars(cls):
+            _FAMILIES[cls.family] = cls
 
     @staticmethod
     def of(target: Target) -> "Cpu | None":
@@ -40,7 +47,7 @@ class Cpu(abc.ABC):
         if target.kind.name != "llvm":
             return None
         machine = triple(target)
-        kind = {kind.family: kind for kind in Cpu.__subclasses__()}.get(architecture(machine))
+        kind = _FAMILIES.get(architecture(machine))
         if kind is None:
             return None
         features = tuple(f for f in kind.known_features if codegen.target_has_features(f, target))
@@ -50,8 +57,8 @@ class Cpu(abc.ABC):
 
     @classmethod
     @abc.abstractmethod
-    def having(cls, features: tuple[str, ...], stack_bytes: int) -> "Cpu":
-        """The registers and caches that go with these features."""
+    def having(cls, features: tuple[str, ...], stack_bytes: int) -> "Cpu | None":
+        """The registers and caches that go with these features; None if it has no vectors."""
 
     @abc.abstractmethod
     def float_product(self) -> Product:
@@ -64,6 +71,10 @@ class Cpu(abc.ABC):
     def integer_depthwise(self, inputs: Bounds, weights: Bounds) -> Depthwise:
         """The fastest step. The caller checks that one in float32 is exact."""
         return Depthwise()
+
+    def shortcut(self, code: Code, step: Step, arguments: Sequence[Value]) -> Value:
+        """A step of `emit.rescaling`."""
+        raise NotImplementedError(f"{self.family} takes no shortcuts")
 
     def narrowed(
         self, steps: Sequence[Step], values: Mapping[int, Value], number: int

@@ -56,7 +56,7 @@ class Ending:
         self, sums: Sums, vectors: range | None = None
     ) -> Iterator[tuple[Index, Index, Value]]:
         """(pixel, vector, sum), where a sum may be that of several pixels."""
-        cost = self.formula.cost
+        cost = self.arguments.as_run(self.formula).cost
         unrolled = cost <= self.arguments.cpu.unrolled_cost
         return sums.drain(0 if unrolled else cost, vectors, together=self.together)
 

@@ -14,6 +14,7 @@ from tvm_ext.ir.operators.table import COMPARISONS
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.steps import ANCHOR, LITERAL, LOAD, Step
 from tvm_ext.kernels.select.fusible import DTYPES, NO_STRIDES, fusible_reduction
+from tvm_ext.kernels.select.rescalings import with_shortcuts
 
 MOST_MEMBERS = 64  # of one formula; also bounds the recursion below
 
@@ -43,9 +44,13 @@ class Operands:
     ) -> Formula:
         """`root` after `moves`. Members are computed in the formula; all else is loaded."""
         writer = _Writer(self, members, anchor, reduction, through_moves)
-        formula = writer.finish(writer.term(root, moves, 0))
+        formula = with_shortcuts(writer.finish(writer.term(root, moves, 0)), self._constant)
         self.formulas.append(formula)
         return formula
+
+    def _constant(self, operand: int) -> np.ndarray | None:
+        node = self.nodes[operand]
+        return node.value if node.kind is Kind.CONSTANT else None
 
 
 def stored_value(node: Node) -> np.ndarray | None:

@@ -1,0 +1,1 @@
+"""Counting the AArch64 instructions of one inference, under qemu."""

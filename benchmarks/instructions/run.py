@@ -1,0 +1,71 @@
+"""AArch64 instructions of one inference under qemu: tvm_ext against LiteRT or ONNX Runtime."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from benchmarks.instructions.cores import CORES
+from benchmarks.instructions.counting import Count, Counter, Subject
+from benchmarks.models.catalogue import CACHE, INT8, MODELS, obtain
+from testbed import arm
+
+_DEFAULT_MODELS = ["tflm_mobilenet_v2_int8", "tiny_resnet_int8", "tiny_vww_f32"]
+_ERROR_BOUND = 1e-3  # for floats; int8 has to be exact
+_HEADING = """\
+| Model | Core | tvm_ext, millions | Peer, millions | Instructions ÷ peer | Modelled cycles ÷ peer | Error |
+|---|---|--:|--:|--:|--:|--:|"""  # noqa: E501
+
+
+def _row(model: str, core: str, ours: Count, peer: Count, error: float) -> str:
+    counts = [f"{count.instructions / 1e6:.4g}" for count in (ours, peer)]
+    cycles = f"{ours.cycles / peer.cycles:.2f}" if ours.cycles and peer.cycles else ""
+    ratio = f"{ours.instructions / peer.instructions:.2f}"
+    return (
+        f"| {' | '.join([model, core, *counts, ratio, cycles, f'{error:.0e}' if error else '0'])} |"
+    )
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "models", nargs="*", default=_DEFAULT_MODELS, metavar="MODEL",
+        help="a .tflite or .onnx file, or the name of one of the benchmark's models",
+    )  # fmt: skip
+    parser.add_argument("--cores", nargs="+", choices=CORES, default=["cortex-a76"], metavar="CORE")
+    parser.add_argument(
+        "--profile", type=int, metavar="BLOCKS",
+        help="print where the instructions go, and the code of this many of the hottest blocks",
+    )  # fmt: skip
+    parser.add_argument("--recount", action="store_true", help="do not reuse the peer's kept count")
+    options = parser.parse_args()
+    for name in options.models:
+        if name not in MODELS and not Path(name).is_file():
+            parser.error(f"{name} is neither a file nor one of {', '.join(MODELS)}")
+    return options
+
+
+def main() -> None:
+    options = _parse()
+    if not arm.is_installed():
+        sys.exit(f"Counting needs qemu, a cross compiler and TVM's runtime. Run {arm.NEEDS}.")
+    present = obtain([MODELS[name] for name in options.models if name in MODELS])
+    counter, wrong = Counter(CACHE / "aarch64", options.profile), []
+    print(_HEADING)
+    for name in options.models:
+        model = MODELS.get(name)
+        if model and model not in present:
+            continue
+        subject = Subject.load(model.path, model.shapes) if model else Subject.load(Path(name), {})
+        exact = model is not None and model.group == INT8
+        for core in map(CORES.__getitem__, options.cores):
+            ours, error = counter.ours(subject, core)
+            peer = counter.peer(subject, core, again=options.recount)
+            print(_row(subject.path.stem, core.name, ours, peer, error), flush=True)
+            if not error <= (0 if exact else _ERROR_BOUND):
+                wrong.append(f"{name} ({core.name})")
+    if wrong:
+        sys.exit(f"wrong values: {', '.join(wrong)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""Where the instructions of one inference go."""
+
+import bisect
+import subprocess
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from benchmarks.instructions.pricing import disassemble
+from benchmarks.instructions.tracing import Block
+
+_ROWS = 16
+
+
+def describe(blocks: Sequence[Block], maps: str, listed: int) -> str:
+    """The shares of mnemonics and functions, and the code of the `listed` most executed blocks."""
+    listings, name_at = disassemble(blocks), _namer(maps)
+    total = sum(block.executed for block in blocks)
+    mnemonics: Counter[str] = Counter()
+    functions: Counter[str] = Counter()
+    for block, listing in zip(blocks, listings, strict=True):
+        functions[name_at(block.address)] += block.executed
+        for instruction in listing:
+            mnemonics[instruction.split()[0] + " [sp]" * ("[sp" in instruction)] += block.runs
+    lines = [
+        ", ".join(f"{name} {count / total:.1%}" for name, count in shares.most_common(_ROWS))
+        for shares in (mnemonics, functions)
+    ]
+    for block, listing in zip(blocks[:listed], listings, strict=False):
+        share = f"{len(listing)} instructions, {block.runs:,} times, {block.executed / total:.1%}"
+        lines += [f"{name_at(block.address)}: {share}", *(f"    {line}" for line in listing)]
+    return "\n".join(lines)
+
+
+def _namer(maps: str) -> Callable[[int], str]:
+    """The function at an address, or else its file, from the text of /proc/self/maps."""
+    bases: dict[Path, int] = {}
+    for fields in map(str.split, maps.splitlines()):
+        if fields[5:] and Path(fields[5]).is_file():
+            bases.setdefault(Path(fields[5]), int(fields[0].partition("-")[0], 16))
+    starts = [(0, "unknown"), *((base, path.name) for path, base in bases.items())]
+    for path, base in bases.items():
+        symbols = subprocess.run(["aarch64-linux-gnu-nm", path], capture_output=True, text=True)
+        for fields in map(str.split, symbols.stdout.splitlines()):
+            if fields[1:2] in (["t"], ["T"]) and not fields[2].startswith("$"):
+                starts.append((base + int(fields[0], 16), fields[2][:80]))
+    starts.sort()
+    return lambda address: starts[bisect.bisect(starts, address, key=lambda s: s[0]) - 1][1]

@@ -1,0 +1,61 @@
+"""Choosing among NEON's steps."""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from tvm_ext.kernels.emit.code import Code
+from tvm_ext.kernels.emit.rescaling import RESCALE
+from tvm_ext.kernels.emit.steps import Bounds, Step
+from tvm_ext.kernels.emit.vectors import Value, intrinsic
+from tvm_ext.kernels.isa.cpu import Cpu
+from tvm_ext.kernels.isa.depthwise import Depthwise
+from tvm_ext.kernels.isa.neon.depthwise import SdotDepthwise, SmlalDepthwise
+from tvm_ext.kernels.isa.neon.instructions import Instructions
+from tvm_ext.kernels.isa.neon.products import ByElement, ElementCost, Sdot, Smlal
+from tvm_ext.kernels.isa.neon.rescaling import rescale, saturate
+from tvm_ext.kernels.isa.product import Product, fit_bytes
+
+
+class Neon(Cpu):
+    byte_pixels = 4
+    starts_from_bias = True
+    takes_shortcuts = True
+    unrolled_cost = 8
+
+    instructions: ClassVar[Instructions]
+    costs: ClassVar[Mapping[str, ElementCost]]  # by the instruction's name on AArch64
+
+    def extreme(self, code: Code, op: str, a: Value, b: Value) -> Value:
+        return intrinsic(f"llvm.{op}", a.dtype, a, b)  # fmax and fmin keep a NaN
+
+    def float_product(self) -> Product:
+        return ByElement(self.costs["fmla"])
+
+    def integer_product(self, inputs: Bounds, weights: Bounds) -> Product:
+        call, portable = self.instructions, self.portable
+        if self._has_dot_product(inputs, weights):
+            matrix_cost = self.costs["smmla"] if "i8mm" in self.features else None
+            return Sdot(
+                self.costs["sdot"], "int8", "int8", depth=4, shift=-inputs[0] - 128,
+                call=call, portable=portable, matrix_cost=matrix_cost,
+            )  # fmt: skip
+        weight = "int8" if fit_bytes((0, 0), weights) else "int16"
+        return Smlal(
+            self.costs["smlal"], "int16", weight, depth=4, spare_registers=3 + portable,
+            run_steps=1, call=call, portable=portable,
+        )  # fmt: skip
+
+    def integer_depthwise(self, inputs: Bounds, weights: Bounds) -> Depthwise:
+        if self._has_dot_product(inputs, weights):
+            return SdotDepthwise("int8", -inputs[0] - 128, call=self.instructions)
+        if all(-(2**15) <= bound < 2**15 for bound in (*inputs, *weights)):
+            return SmlalDepthwise("int16", call=self.instructions)
+        return Depthwise()
+
+    def shortcut(self, code: Code, step: Step, arguments: Sequence[Value]) -> Value:
+        if step.op == RESCALE:
+            return rescale(self.instructions, code, step.detail, step.dtype, arguments)
+        return saturate(self.instructions, code, step.detail, step.dtype, *arguments)
+
+    def _has_dot_product(self, inputs: Bounds, weights: Bounds) -> bool:
+        return "dotprod" in self.features and fit_bytes(inputs, weights)
