@@ -9,7 +9,7 @@ from pathlib import Path
 from testbed.shared_files import ROOT, SHARED
 
 CACHE = ROOT / "benchmarks" / ".cache"
-FLOAT, TRANSFORMERS, INT8 = "Float CNNs", "Transformers", "int8"
+FLOAT, TRANSFORMERS, INT8, QUANTIZED = "Float CNNs", "Transformers", "int8", "Quantized ONNX"
 _TOKENS = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (1, 128))
 
 
@@ -18,6 +18,8 @@ class Model:
     file: str
     group: str
     shapes: dict[str, tuple[int, int]] = field(default_factory=dict)
+    original: str = ""  # the float model that this one was quantized from
+    recipe: str = ""  # how, in `quantize.py`, unless its publisher did that
 
     @property
     def name(self) -> str:
@@ -50,13 +52,20 @@ MODELS = {
         Model("tiny_vww_int8.tflite", INT8),
         Model("tiny_resnet_int8.tflite", INT8),
         Model("tflm_mobilenet_v2_int8.tflite", INT8),
+        Model("resnet18_qdq.onnx", QUANTIZED, original="resnet18", recipe="qdq"),
+        Model("resnet50_qdq.onnx", QUANTIZED, original="resnet50", recipe="qdq"),
+        Model("mobilenet_v2_qdq.onnx", QUANTIZED, original="mobilenet_v2", recipe="qdq"),
+        Model("minilm_dynamic.onnx", QUANTIZED, _TOKENS, original="minilm"),
+        Model("minilm_q4.onnx", QUANTIZED, _TOKENS, original="minilm", recipe="q4"),
     )
 }
 
 
 def obtain(models: list[Model]) -> list[Model]:
-    """Export the ONNX models that are missing. Returns the models that are there."""
-    if missing := [model.name for model in models if model.is_onnx and not model.path.exists()]:
+    """Export and quantize the ONNX models that are missing. Returns the models that are there."""
+    needed = [*models, *(MODELS[model.original] for model in models if model.original)]
+    absent = {model.name: model for model in needed if model.is_onnx and not model.path.exists()}
+    if missing := [name for name, model in absent.items() if not model.recipe]:
         environment = CACHE / "exporter"
         venv.create(environment, with_pip=True)
         python = str(environment / "bin" / "python")
@@ -65,6 +74,13 @@ def obtain(models: list[Model]) -> list[Model]:
         subprocess.check_call([*install, "torch==2.13.0", *needs])
         subprocess.check_call([*install, "--no-deps", "timm", "torchvision"])
         subprocess.check_call([python, "-m", "benchmarks.models.export", CACHE, *missing], cwd=ROOT)
+    for model in absent.values():
+        if model.recipe:
+            from benchmarks.models.quantize import RECIPES
+
+            partial = model.path.with_suffix(".partial")
+            RECIPES[model.recipe](MODELS[model.original].path, partial)
+            partial.replace(model.path)
     for model in models:
         if not model.path.exists():
             print(f"skipping {model.name}: get it with python -m testbed.fetch", file=sys.stderr)

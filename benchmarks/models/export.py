@@ -9,6 +9,7 @@ from huggingface_hub import hf_hub_download
 
 from testbed.torch_models import calibrated, timm, torchvision
 
+PUBLISHED = {"minilm": "onnx/model.onnx", "minilm_dynamic": "onnx/model_quantized.onnx"}
 PRETRAINED = {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"}
 SEEDED = {
     "mobilenet_v2": lambda: timm.create_model("mobilenetv2_100"),
@@ -20,8 +21,8 @@ SEEDED = {
 
 
 def export(name: str, path: Path) -> None:
-    if name == "minilm":
-        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+    if name in PUBLISHED:
+        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", PUBLISHED[name]), path)
         return
     torch.manual_seed(0)
     if name in PRETRAINED:
