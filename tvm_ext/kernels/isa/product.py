@@ -1,8 +1,9 @@
 """The multiply-add step of a register tile, at the heart of convolutions and matrix products."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 from tvm import tir
@@ -71,6 +72,9 @@ class Product:
     `most_pixels`, or several steps in `multiply_run`. Integer products are exact: none saturates.
     """
 
+    has_risks: ClassVar[bool] = False  # whether `multiply_run` is exact for some weights only
+    most_steps: ClassVar[int] = 0  # that its sums can hold, if they are narrower than int32
+
     cost: StepCost
     data: str = "float32"
     weight: str = "float32"
@@ -92,6 +96,18 @@ class Product:
         `steps` counts those of one tap. Only the arrangement of the weights may differ.
         """
         return self
+
+    def proven_by(self, steps: np.ndarray, lanes: int) -> "Product":
+        """The fastest variant for weights like these, given as (tap, step, output, depth)."""
+        return self
+
+    def risky_runs(self, steps: np.ndarray) -> np.ndarray:
+        """For each (tap, run, output), whether some input could make `multiply_run` inexact."""
+        raise NotImplementedError
+
+    def variants(self, code: Code, risk: Value | None) -> Iterator["Product"]:
+        """The product for a run, in a branch for each value of its risk."""
+        yield self
 
     def arrange(self, steps: np.ndarray) -> np.ndarray:
         """A panel's weights, given as (tap, step, output, depth), in the order they are read."""

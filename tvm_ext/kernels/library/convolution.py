@@ -39,21 +39,28 @@ class Convolution(ContractionKernel):
     def _direct(self) -> list[tuple[float, Schedule]]:
         c, cpu = self.contraction, self.cpu
         rows, columns = c.window
-        staged = not c.reads_in_place(self.data)
         found = []
         for tile in tiles(cpu, c.product, columns.outputs, c.vectors, c.steps, overlap=False):
             if c.groups > 1 and c.vectors // c.groups % tile.vectors:
                 continue
             for band in band_sizes(rows.outputs):
                 band_bytes = rows.span(band) * columns.span(columns.outputs) * c.pixel_bytes
-                if staged and band_bytes > cpu.stack_bytes:
+                if (room_bytes := self._room_bytes(band)) < 0:
                     continue
                 bands, panels = ceil_div(rows.outputs, band), ceil_div(c.vectors, tile.vectors)
+                count = band * ceil_div(columns.outputs, tile.pixels)
                 cycles = tile.cycles * rows.outputs
+                cycles += bands * c.widening(tile.vectors, count, room_bytes)[0]
                 cycles += memory_cycles(cpu, band_bytes, bands, c.weight_bytes, panels, cycles)
                 cycles *= imbalance(c.batch * bands * panels) if self.is_parallel else 1
                 found.append((cycles, Schedule(tile.pixels, tile.vectors, band)))
         return found
+
+    def _room_bytes(self, band: int) -> int:
+        """What the staged input leaves of the stack."""
+        c, (rows, columns) = self.contraction, self.contraction.window
+        band_bytes = rows.span(band) * columns.span(columns.outputs) * c.pixel_bytes
+        return self.cpu.stack_bytes - band_bytes * self.is_staged
 
     def pack(self, weights: Sequence[np.ndarray], schedule: Schedule) -> list[np.ndarray]:
         if schedule.winograd:
@@ -73,19 +80,24 @@ class Convolution(ContractionKernel):
         feed = Feed(arguments, c, self.data, band, columns)
         ending = Ending(arguments, self.epilogue, c.output_shape, c.product.total)
         held = code.variable(-1) if feed.is_staged else None
+        count = band * ceil_div(columns, schedule.pixels)
+        room = c.room(code, schedule.vectors, count, self._room_bytes(band))
         for image, number, panel in code.tasks(c.batch, bands, panels):
             top = number * band
             if held:
                 with code.when_new(held, image * bands + number):
                     feed.stage_rows(image, top)
             for first, vectors in code.piece(panel, c.vectors, schedule.vectors):
-                tile = (schedule.pixels, vectors)
-                end, count = c.panel_start(first + vectors), band * ceil_div(columns, tile[0])
+                tile, end = (schedule.pixels, vectors), c.panel_start(first + vectors)
                 ahead = c.lookahead(code, packed[0], end, vectors, count) if panels > 1 else None
+                weights = c.panel(packed, first, ahead)
+                weights = weights.widened(code, room, c.steps, vectors) if room else weights
                 for row in code.loop(least(band, rows - top)):
                     start = (0, first, row) if feed.is_staged else (image, first, top + row)
-                    sums = c.row(code, feed.source, feed.window, packed, start, tile, ending, ahead)
-                    for vector, x, total in sums:
+                    inputs = feed.source, feed.window
+                    for vector, x, total in c.row(
+                        code, *inputs, packed, start, tile, ending, weights
+                    ):
                         ending.finish((image, vector, top + row, x, 0), total)
 
 

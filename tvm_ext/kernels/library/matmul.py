@@ -1,15 +1,15 @@
 """Matrix products: dense layers, batch_matmul, and pointwise convolutions on packed data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 
 from tvm_ext.ir.graph import Node
 from tvm_ext.ir.index_map import View
 from tvm_ext.kernels.arguments import Arguments
-from tvm_ext.kernels.emit.code import Array
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, ceil_div, least
 from tvm_ext.kernels.emit.places import Place
@@ -19,12 +19,24 @@ from tvm_ext.kernels.kernel import Schedule, imbalance
 from tvm_ext.kernels.loops.contraction import ContractionKernel
 from tvm_ext.kernels.loops.ending import Ending
 from tvm_ext.kernels.loops.feed import Feed
-from tvm_ext.kernels.loops.tile import tiles
+from tvm_ext.kernels.loops.panel import Panel
+from tvm_ext.kernels.loops.tile import Tile, tiles
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
 from tvm_ext.kernels.select.anchors import Contracting
 from tvm_ext.kernels.select.matcher import Draft, Fused, Matcher, Proposal
 
 _L1_SET_BYTES, _L1_WAYS = 4096, 8
+Multiply = Callable[[Index, Index, int], Sums]  # from a band's top, a row within it, and a height
+
+
+class Factors(Protocol):
+    """Where a product's tiles get their two factors from."""
+
+    def stage(self, image: Index, top: Index, rows: int) -> None:
+        """Copy a band of the left factor to the stack."""
+
+    def panel(self, image: Index, first: Index, units: int, ending: Ending) -> Multiply:
+        """Make this many units of the right factor ready, from vector `first` on."""
 
 
 @dataclass(frozen=True)
@@ -49,27 +61,42 @@ class Matmul(ContractionKernel):
     @property
     def cycles(self) -> float:
         c = self.contraction
-        return c.batch * max(c.cycles, c.weight_bytes / 16)
+        return c.batch * max(c.cycles, self.weight_bytes / 16)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.contraction.weight_bytes
+
+    def room_bytes(self, rows: int) -> int:
+        """What a band of this many rows leaves of the stack."""
+        return self.cpu.stack_bytes - self.is_staged * rows * self.contraction.pixel_bytes
+
+    def tiles(self) -> list[Tile]:
+        c = self.contraction
+        return tiles(self.cpu, c.product, self.rows, c.vectors, c.steps, overlap=True)
+
+    def factors(self, arguments: Arguments, schedule: Schedule) -> "Factors":
+        return _Factors(self, arguments, schedule)
 
     def schedules(self) -> list[Schedule]:
         c, cpu = self.contraction, self.cpu
-        staged = not c.reads_in_place(self.data)
-        row_stride = 0 if staged else self.data.loads[0][1].stride(c.input_shape, 3)
+        row_stride = 0 if self.is_staged else self.data.loads[0][1].stride(c.input_shape, 3)
         rows_collide = bool(row_stride) and 4 * (row_stride or 0) % _L1_SET_BYTES == 0
         elements = c.batch * self.rows * self.columns
         has_residual = any(view == View.whole(elements) for _, view in self.epilogue.loads)
         found = []
-        for tile in tiles(cpu, c.product, self.rows, c.vectors, c.steps, overlap=True):
+        for tile in self.tiles():
             count, panels = ceil_div(self.rows, tile.pixels), ceil_div(c.vectors, tile.vectors)
             panel_bytes = c.weight_bytes * tile.vectors // c.vectors
             for band in band_sizes(count):
                 rows = min(band * tile.pixels, self.rows)
                 band_bytes, bands = rows * c.pixel_bytes, ceil_div(count, band)
-                if staged * band_bytes + bool(self.right) * panel_bytes > cpu.stack_bytes:
+                if bool(self.right) * panel_bytes > (room_bytes := self.room_bytes(rows)):
                     continue
                 cycles = tile.cycles * bands * band / count
                 cycles *= 1.5 if rows_collide and tile.pixels >= _L1_WAYS else 1
-                cycles += memory_cycles(cpu, band_bytes, bands, c.weight_bytes, panels, cycles)
+                cycles += bands * c.widening(tile.vectors, band, room_bytes)[0]
+                cycles += memory_cycles(cpu, band_bytes, bands, self.weight_bytes, panels, cycles)
                 cycles += bands * c.weight_bytes / 4 if self.right else 0
                 cycles *= imbalance(c.batch * bands * panels) if self.is_parallel else 1
                 schedule = Schedule(tile.pixels, tile.vectors, rows)
@@ -88,49 +115,21 @@ class Matmul(ContractionKernel):
     def emit(self, arguments: Arguments, schedule: Schedule) -> None:
         code, c, band, pixels = arguments.code, self.contraction, schedule.band, schedule.pixels
         bands, panels = ceil_div(self.rows, band), ceil_div(c.vectors, schedule.vectors)
-        feed = Feed(arguments, c, self.data, 1, band)
-        ending = self._ending(arguments)
-        held = code.variable(-1) if feed.is_staged else None
-        if self.right:
-            weights = code.scratch("float32", c.panel_start(schedule.vectors))
-        else:
-            weights = arguments.packed[0]
+        factors, ending = self.factors(arguments, schedule), self._ending(arguments)
+        held = code.variable(-1) if self.is_staged else None
         for image, number, panel in code.tasks(c.batch, bands, panels):
             # The last band and the last tile step back, so that one size of each serves.
             top = code.hold(least(number * band, self.rows - band))
             if held:
                 with code.when_new(held, image * bands + number):
-                    for chunk in code.loop(c.chunks):
-                        offset = feed.source.locate(0, chunk, 0, 0, 0)
-                        feed.stage_pixels((image, chunk, 0, top), band, offset)
+                    factors.stage(image, top, band)
             for _, units in code.piece(panel, self.columns, schedule.vectors * c.lanes):
-                first, vectors = panel * schedule.vectors, ceil_div(units, c.lanes)
-                count, offset, ahead = ceil_div(band, pixels), 0, None
-                if self.right:
-                    self._pack_right(arguments, weights, (image, first), units)
-                else:
-                    offset, end = c.panel_start(first), c.panel_start(first + vectors)
-                    if panels > 1:
-                        ahead = c.lookahead(code, weights, end, vectors, count)
-                for tile in code.loop(count):
+                first = panel * schedule.vectors
+                multiply = factors.panel(image, first, units, ending)
+                for tile in code.loop(ceil_div(band, pixels)):
                     row = code.hold(least(tile * pixels, band - pixels))
-                    start = (0, 0, 0, row) if feed.is_staged else (image, 0, 0, top + row)
-                    sums = c.start(code, arguments.packed, first, pixels, vectors, ending)
-                    c.add_channels(sums, feed.source, start, weights, offset, lookahead=ahead)
+                    sums = multiply(top, row, pixels)
                     self._finish(ending, sums, (image, top + row, first), units)
-
-    def _pack_right(
-        self, arguments: Arguments, weights: Array, start: tuple[Index, Index], units: int
-    ) -> None:
-        """Make the panel of this many units from (image, vector) on."""
-        assert self.right
-        code, c, (image, first) = arguments.code, self.contraction, start
-        shape, vectors = (c.batch, c.channels, self.columns), ceil_div(units, c.lanes)
-        for channel in code.loop(c.channels):
-            for unit, lanes in code.pieces(units, c.lanes):
-                place = Place(shape, (image, channel, first * c.lanes + unit), lanes)
-                value = resized(arguments.value(self.right, place), c.lanes)
-                code.store(weights, channel * vectors * c.lanes + unit, value)
 
     def _ending(self, arguments: Arguments) -> Ending:
         c = self.contraction
@@ -152,6 +151,56 @@ class Matmul(ContractionKernel):
         last = range(whole, sums.vectors)
         for pixel, vector, total in sums.drain(self.epilogue.cost, last) if rest else ():
             ending.finish((image, row + pixel, (first + vector) * lanes), resized(total, rest))
+
+
+class _Factors:
+    def __init__(self, kernel: Matmul, arguments: Arguments, schedule: Schedule) -> None:
+        code, c = arguments.code, kernel.contraction
+        self.kernel, self.arguments, self.schedule = kernel, arguments, schedule
+        self.feed = Feed(arguments, c, kernel.data, 1, schedule.band)
+        self.tiles = ceil_div(schedule.band, schedule.pixels)
+        self.room = c.room(code, schedule.vectors, self.tiles, kernel.room_bytes(schedule.band))
+        if kernel.right:
+            self.room = code.scratch("float32", c.panel_start(schedule.vectors))
+
+    def stage(self, image: Index, top: Index, rows: int) -> None:
+        for chunk in self.arguments.code.loop(self.kernel.contraction.chunks):
+            offset = self.feed.source.locate(0, chunk, 0, 0, 0)
+            self.feed.stage_pixels((image, chunk, 0, top), rows, offset)
+
+    def panel(self, image: Index, first: Index, units: int, ending: Ending) -> Multiply:
+        code, c, packed = self.arguments.code, self.kernel.contraction, self.arguments.packed
+        vectors = ceil_div(units, c.lanes)
+        weights = (
+            self._right(image, first, units) if self.kernel.right else self._own(first, vectors)
+        )
+
+        def multiply(top: Index, row: Index, pixels: int) -> Sums:
+            start = (0, 0, 0, row) if self.feed.is_staged else (image, 0, 0, top + row)
+            sums = c.start(code, packed, first, pixels, vectors, ending)
+            c.add_channels(sums, self.feed.source, start, weights)
+            return sums
+
+        return multiply
+
+    def _own(self, first: Index, vectors: int) -> Panel:
+        code, c, packed = self.arguments.code, self.kernel.contraction, self.arguments.packed
+        end, ahead = c.panel_start(first + vectors), None
+        if c.vectors > self.schedule.vectors:
+            ahead = c.lookahead(code, packed[0], end, vectors, self.tiles)
+        panel = c.panel(packed, first, ahead)
+        return panel.widened(code, self.room, c.steps, vectors) if self.room else panel
+
+    def _right(self, image: Index, first: Index, units: int) -> Panel:
+        code, c, right = self.arguments.code, self.kernel.contraction, self.kernel.right
+        assert right and self.room
+        shape, vectors = (c.batch, c.channels, self.kernel.columns), ceil_div(units, c.lanes)
+        for channel in code.loop(c.channels):
+            for unit, lanes in code.pieces(units, c.lanes):
+                place = Place(shape, (image, channel, first * c.lanes + unit), lanes)
+                value = resized(self.arguments.value(right, place), c.lanes)
+                code.store(self.room, channel * vectors * c.lanes + unit, value)
+        return c.panel([self.room], 0)
 
 
 class MatmulMatcher(Matcher):

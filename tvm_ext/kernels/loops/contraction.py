@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,13 @@ from tvm_ext.kernels.emit.vectors import Value
 from tvm_ext.kernels.isa.product import Product, Run
 from tvm_ext.kernels.kernel import Kernel, result_workload
 from tvm_ext.kernels.loops.ending import Ending
+from tvm_ext.kernels.loops.panel import OFFSET_BYTES, Lookahead, Panel
 from tvm_ext.kernels.loops.window import live_taps, row_tiles, window_workload
 
 _CHUNK, _COLUMN, _INNER = 1, 3, 4
 _MOST_PREFETCHES = 16  # between two runs; more would wait for each other
+_SAMPLED_VECTORS = 16  # whose weights choose among a product's variants
+_STACKING_CYCLES = 1.5  # to widen a vector of weights onto the stack
 
 
 @dataclass(frozen=True)
@@ -49,22 +53,6 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Lookahead:
-    """Fetches the next panel of weights from memory, a little with each run of this one."""
-
-    weights: Array
-    cursor: Array
-    lines: int
-
-    def advance(self, code: Code) -> None:
-        line = LINE_BYTES // np.dtype(self.weights.dtype).itemsize
-        start = code.hold(self.cursor.load(0))
-        for number in code.loop(self.lines, unroll=True):
-            code.prefetch(self.weights, start + number * line)
-        code.store(self.cursor, 0, start + self.lines * line)
-
-
-@dataclass(frozen=True)
 class Contraction:
     product: Product
     batch: int
@@ -75,6 +63,7 @@ class Contraction:
     channels: int  # of one group's input that count; later ones have only zero weights
     vectors: int  # of the output, over all groups
     groups: int = 1
+    narrow: str = ""  # the dtype of the weights in the library, unless it is the product's
 
     @property
     def padded_inner(self) -> int:
@@ -101,7 +90,11 @@ class Contraction:
 
     @property
     def weight_bytes(self) -> int:
-        return self.panel_start(self.vectors) * np.dtype(self.product.weight).itemsize
+        return self.panel_start(self.vectors) * np.dtype(self.stored).itemsize
+
+    @property
+    def stored(self) -> str:
+        return self.narrow or self.product.weight
 
     @property
     def pixel_bytes(self) -> int:
@@ -110,12 +103,21 @@ class Contraction:
     @property
     def arrays(self) -> int:
         """How many arrays `pack` returns."""
-        return 2 if self.product.shift else 1
+        return 1 + bool(self.product.shift or self.narrow == OFFSET_BYTES) + self.product.has_risks
 
     def using(self, product: Product) -> "Contraction":
         c, columns = replace(self, product=product), self.window.columns
         shape = columns.outputs, c.depth // product.depth, c.padded_inner * columns.stride
         return replace(c, product=product.fitted(*shape))
+
+    def holding(self, weights: np.ndarray, stored: str) -> "Contraction":
+        """With the product's best variant for these weights, which are stored in this dtype."""
+        narrow = "" if stored == self.product.weight else stored
+        has_even_runs = self.channels <= self.inner or self.padded_inner.bit_count() == 1
+        if not has_even_runs or self.product.weight != "int8":
+            return replace(self, narrow=narrow)
+        sample = self._steps(self._used(weights[: _SAMPLED_VECTORS * self.lanes]))
+        return replace(self, product=self.product.proven_by(sample, self.lanes), narrow=narrow)
 
     def panel_start(self, vector: Index) -> Index:
         return vector * (self.window.taps * self.depth * self.lanes)
@@ -141,21 +143,41 @@ class Contraction:
         }
 
     def pack(self, weights: np.ndarray, vectors: int) -> list[np.ndarray]:
-        product, outputs, taps = self.product, self.vectors * self.lanes, self.window.taps
-        by_chunk = weights.reshape(len(weights), -1, self.inner, taps)
-        if (outputs, self.padded_inner) != (len(weights), self.inner):
-            extra = (outputs - len(weights), 0, self.padded_inner - self.inner, 0)
-            by_chunk = np.pad(by_chunk, [(0, amount) for amount in extra])
-        used = by_chunk.reshape(outputs, -1, taps)[:, : self.depth]
-        packed = np.empty(self.panel_start(self.vectors), product.weight)
+        """The panels; what sums start from, or the weights' zero points; and the runs' risks."""
+        product, used, extras = self.product, self._used(weights), []
+        if product.shift:
+            extras.append((-product.shift * used.sum((1, 2), dtype="int64")).astype("int32"))
+        if self.narrow == OFFSET_BYTES:
+            zeros = -used.min((1, 2), initial=0)
+            used = used + zeros[:, None, None]
+            extras.append(zeros.astype(product.weight).repeat(product.depth))
+        packed = np.empty(self.panel_start(self.vectors), self.stored)
+        width = self.lanes * product.depth
+        if product.has_risks:
+            extras.append(np.zeros(packed.size // width, "int8"))
         for first in range(0, self.vectors, vectors):
-            panel = used[first * self.lanes : (first + vectors) * self.lanes]
-            steps = panel.reshape(len(panel), -1, product.depth, taps).transpose(3, 1, 0, 2)
-            steps = product.arrange(steps)
-            packed[self.panel_start(first) :][: panel.size].reshape(steps.shape)[...] = steps
-        if not product.shift:
-            return [packed]
-        return [packed, (-product.shift * used.sum((1, 2), dtype="int64")).astype("int32")]
+            steps = self._steps(used[first * self.lanes : (first + vectors) * self.lanes])
+            start, arranged = self.panel_start(first), product.arrange(steps)
+            packed[start:][: steps.size].reshape(arranged.shape)[...] = arranged
+            if product.has_risks:
+                flags = extras[-1][start // width :][: steps.size // width]
+                by_step = flags.reshape(*steps.shape[:2], -1)
+                by_step[:, :: product.run_steps, 0] = product.risky_runs(steps).any(axis=2)
+        return [packed, *extras]
+
+    def _used(self, weights: np.ndarray) -> np.ndarray:
+        """As (output, channel, tap), padded to whole vectors and steps."""
+        missing, taps = -len(weights) % self.lanes, self.window.taps
+        by_chunk = weights.reshape(len(weights), -1, self.inner, taps)
+        if missing or self.padded_inner != self.inner:
+            extra = (missing, 0, self.padded_inner - self.inner, 0)
+            by_chunk = np.pad(by_chunk, [(0, amount) for amount in extra])
+        return by_chunk.reshape(len(by_chunk), -1, taps)[:, : self.depth]
+
+    def _steps(self, used: np.ndarray) -> np.ndarray:
+        """As (tap, step, output, depth)."""
+        shape = (len(used), -1, self.product.depth, self.window.taps)
+        return used.reshape(shape).transpose(3, 1, 0, 2)
 
     def reads_in_place(self, data: Formula) -> bool:
         """Whether the loops can read the input where it is, rather than from a staged copy."""
@@ -185,6 +207,30 @@ class Contraction:
             return None
         return Lookahead(weights, code.variable(end), ceil_div(lines, runs))
 
+    def panel(
+        self, packed: Sequence[Array], first: Index, lookahead: Lookahead | None = None
+    ) -> Panel:
+        """The weights from this vector on, where the library has them."""
+        zeros = packed[1] if self.narrow == OFFSET_BYTES else None
+        risks = packed[self.arrays - 1] if self.product.has_risks else None
+        kind = self.product.weight, self.lanes * self.product.depth
+        return Panel(packed[0], self.panel_start(first), *kind, zeros, first, risks, lookahead)
+
+    def widening(self, vectors: int, tiles: int, room_bytes: int) -> tuple[float, bool]:
+        """The cycles that widening adds to this many tiles, and whether it is onto the stack."""
+        if not self.narrow:
+            return 0, False
+        is_float = self.product.weight == "float32"
+        in_registers = tiles * (1 + is_float + (self.narrow == OFFSET_BYTES)) / 2
+        size_bytes = self.panel_start(vectors) * np.dtype(self.product.weight).itemsize
+        stacks = size_bytes <= room_bytes and in_registers > 2 * _STACKING_CYCLES
+        return self.vectors * self.steps * (_STACKING_CYCLES if stacks else in_registers), stacks
+
+    def room(self, code: Code, vectors: int, tiles: int, room_bytes: int) -> Array | None:
+        """Scratch for a widened panel, if this many tiles gain from one."""
+        _, stacks = self.widening(vectors, tiles, room_bytes)
+        return code.scratch(self.product.weight, self.panel_start(vectors)) if stacks else None
+
     def start(
         self, code: Code, packed: Sequence[Array], first: Index, pixels: int, vectors: int,
         ending: Ending | None = None,
@@ -197,8 +243,8 @@ class Contraction:
         return self.product.sums(code, self.lanes, pixels, vectors).start(initial)
 
     def add_channels(
-        self, sums: Sums, source: Source, start: Sequence[Index], weights: Array, offset: Index,
-        *, pixels: range | None = None, lookahead: Lookahead | None = None,
+        self, sums: Sums, source: Source, start: Sequence[Index], panel: Panel, offset: Index = 0,
+        *, pixels: range | None = None,
     ) -> None:  # fmt: skip
         """Add one tap, whose first input is at (image, chunk, row, column)."""
         code, depth = sums.code, self.product.depth
@@ -211,23 +257,22 @@ class Contraction:
         for channel, count in code.pieces(self.depth, span):
             chunk = first_chunk + quotient(channel, self.padded_inner)
             inputs = code.hold(source.locate(image, chunk, row, column, 0))
-            panel = code.hold(offset + channel * (sums.vectors * self.lanes))
-            if lookahead and count == span:
-                lookahead.advance(code)
+            weights = code.hold(offset + channel * (sums.vectors * self.lanes))
+            if panel.lookahead and count == span:
+                panel.lookahead.advance(code)
             for step, steps in code.pieces(count // depth, len(offsets)):
                 x = code.hold(inputs + step * (depth * inner_stride))
-                w = code.hold(panel + step * step_size)
-                self.product.multiply_run(
-                    sums,
-                    Run(source.array, x, pixel_stride, offsets[:steps]),
-                    lambda s, v: weights.load(w + (s * step_size + v * vector), vector),
-                    pixels,
-                )
+                w = code.hold(weights + step * step_size)
+                run = Run(source.array, x, pixel_stride, offsets[:steps])
+                for product in self.product.variants(code, panel.risk(w) if steps > 1 else None):
+                    product.multiply_run(
+                        sums, run, lambda s, v: panel.load(w + s * step_size, v), pixels
+                    )
 
     def row(
         self, code: Code, source: Source, window: Window, packed: Sequence[Array],
         start: tuple[Index, Index, Index], tile: tuple[int, int], ending: Ending,
-        lookahead: Lookahead | None = None,
+        panel: Panel | None = None,
     ) -> Iterator[tuple[Index, Index, Value]]:  # fmt: skip
         """(vector, column, sum) along the output row at (image, first vector, row).
 
@@ -236,7 +281,7 @@ class Contraction:
         (image, first, y), (width, vectors) = start, tile
         group = quotient(first, self.vectors // self.groups) if self.groups > 1 else 0
         chunk = group * (self.chunks // self.groups)
-        tap_size = self.depth * vectors * self.lanes
+        tap_size, panel = self.depth * vectors * self.lanes, panel or self.panel(packed, first)
         for x, pixels, taps in row_tiles(code, window.columns, width):
             sums = self.start(code, packed, first, pixels, vectors, ending)
             for i in live_taps(code, window.rows, y):
@@ -247,10 +292,8 @@ class Contraction:
                         if len(taps) > 1:  # inputs kept for the next tap would spill the tile
                             column = code.opaque(column)
                         at = (image, chunk, window.rows.source(y, i), column)
-                        offset = self.panel_start(first) + (i * len(taps) + j) * tap_size
-                        self.add_channels(
-                            sums, source, at, packed[0], offset, pixels=live, lookahead=lookahead
-                        )
+                        offset = (i * len(taps) + j) * tap_size
+                        self.add_channels(sums, source, at, panel, offset, pixels=live)
             for pixel, vector, total in ending.drain(sums):
                 yield first + vector, x + pixel, total
 
@@ -262,6 +305,10 @@ class ContractionKernel(Kernel):
     contraction: Contraction
     data: Formula
     epilogue: Formula
+
+    @cached_property
+    def is_staged(self) -> bool:
+        return not self.contraction.reads_in_place(self.data)
 
     def workload(self) -> dict[str, Any]:
         own = {"batch": self.contraction.batch, "input": self.data.operators}

@@ -94,7 +94,7 @@ class Ring:
     def _prefetch(self, following: Index, vectors: int, row: Index) -> None:
         """With each row, fetch a share of the next slab's weights."""
         code, c = self.arguments.code, self.contraction
-        line = LINE_BYTES // np.dtype(c.product.weight).itemsize
+        line = LINE_BYTES // np.dtype(c.stored).itemsize
         share = ceil_div(c.panel_start(vectors), line * c.window.rows.outputs)
         for number in code.loop(share):
             offset = c.panel_start(following) + (row * share + number) * line

@@ -39,7 +39,7 @@ def _grid(c: Contraction, m: int) -> tuple[int, int]:
 
 def _products(c: Contraction, m: int) -> Contraction:
     """The products at all points, as a contraction with a tap for each."""
-    return replace(c, window=Window((Axis(1, 1, taps=(m + 2) ** 2), Axis(1, 1))))
+    return replace(c, window=Window((Axis(1, 1, taps=(m + 2) ** 2), Axis(1, 1))), narrow="")
 
 
 def options(cpu: Cpu, c: Contraction) -> list[tuple[float, Schedule]]:
@@ -47,7 +47,7 @@ def options(cpu: Cpu, c: Contraction) -> list[tuple[float, Schedule]]:
     found = []
     for m in POINTS if applies(c) else ():
         points, count = (m + 2) ** 2, math.prod(_grid(c, m))
-        weight_bytes = c.weight_bytes * points // 9
+        weight_bytes = _products(c, m).weight_bytes
         for tile in tiles(cpu, c.product, count, c.vectors, c.channels, overlap=True):
             sweeps, panels = ceil_div(count, tile.pixels), ceil_div(c.vectors, tile.vectors)
             for band in band_sizes(sweeps):
@@ -127,12 +127,12 @@ class Loops:
         source, sweeps = Source(self.inputs.array, view, shape), ceil_div(band, pixels)
         start, point_size = c.panel_start(first), c.depth * vectors * c.lanes
         ahead = c.lookahead(code, packed[0], start + point_size, vectors, sweeps)
+        panel = c.panel(packed, first, ahead)
         for point in code.loop(c.window.taps):
             for sweep in code.loop(sweeps):
                 tile = code.hold(least(sweep * pixels, band - pixels))
                 sums = c.start(code, packed, first, pixels, vectors)
-                at, weights = (point, 0, 0, tile), start + point * point_size
-                c.add_channels(sums, source, at, packed[0], weights, lookahead=ahead)
+                c.add_channels(sums, source, (point, 0, 0, tile), panel, point * point_size)
                 for pixel, vector, total in sums.drain(0):
                     offset = (vector * band + tile + pixel) * c.lanes
                     code.store(self.sums.array, point * self.sums.stride + offset, total)

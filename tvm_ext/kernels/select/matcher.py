@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from tvm_ext.ir.graph import Node, TensorType
 from tvm_ext.kernels.emit.formula import Formula
+from tvm_ext.kernels.isa.product import Product
 from tvm_ext.kernels.kernel import Kernel
 from tvm_ext.kernels.loops.contraction import Contraction
+from tvm_ext.kernels.loops.panel import narrowest
 from tvm_ext.kernels.select.anchors import Contracting, Group, Weights, factor_moves
 from tvm_ext.kernels.select.formulas import Declined, Operands, stored_value
 from tvm_ext.kernels.select.groups import Groups, widening
@@ -78,14 +80,21 @@ class Draft:
 
     def contraction(self, group: Contracting, data: Formula) -> Contraction:
         """The group's contraction, with the fastest product that is exact for this input."""
-        if data.dtype == "float32":
-            return group.contraction
+        c = group.contraction
+        if data.dtype != "float32":
+            c = c.using(self._integer_product(group, data))
+        if group.weights is None:
+            return c
+        weights, halves = group.weights(), False
+        return c.holding(weights, narrowest(weights, c.product.weight, halves=halves))
+
+    def _integer_product(self, group: Contracting, data: Formula) -> Product:
         (low, high), values = data.bounds(), group.node.inputs[1].value
         inputs = min(low, 0), max(high, 0)  # padding is zero
         weights = int(values.min()), int(values.max())
         if not all(-(2**15) <= bound < 2**15 for bound in (*inputs, *weights)):
             raise Declined("its inputs or weights do not fit int16")
-        return group.contraction.using(self.groups.cpu.integer_product(inputs, weights))
+        return self.groups.cpu.integer_product(inputs, weights)
 
     def finish(self, kernel: Kernel, *groups: Group | None) -> Fused:
         """The kernel gets the weights of these groups, in this order."""

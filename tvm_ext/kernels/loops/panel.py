@@ -1,0 +1,85 @@
+"""Weights as the library holds them, and as the product takes them.
+
+A weight is stored in the narrowest dtype that holds all its values exactly. It is widened in the
+registers, or onto the stack if enough tiles then read it.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvm_ext.kernels.emit.code import LINE_BYTES, Array, Code
+from tvm_ext.kernels.emit.indices import Index, quotient
+from tvm_ext.kernels.emit.vectors import Value, convert
+
+OFFSET_BYTES = "uint8"  # stored with a zero point for each output
+_WORTH_NARROWING = 4096  # elements
+_SAMPLE = 256  # elements that tell most weights from narrow ones
+
+
+def narrowest(weights: np.ndarray, dtype: str, *, halves: bool) -> str:
+    """The dtype in which to store the weights of a product that takes `dtype`, outputs first."""
+    if weights.size < _WORTH_NARROWING or np.dtype(dtype).itemsize == 1:
+        return dtype
+    if _holds(weights, "int8"):
+        return "int8"
+    if _holds(weights, "int16"):
+        rows = weights.reshape(len(weights), -1)
+        spans = rows.max(axis=1, initial=0).astype("int32") - rows.min(axis=1, initial=0)
+        return OFFSET_BYTES if spans.max() < 256 else "int16"
+    return "float16" if halves and _holds(weights, "float16") else dtype
+
+
+def _holds(weights: np.ndarray, dtype: str) -> bool:
+    with np.errstate(all="ignore"):
+        parts = weights.flat[:_SAMPLE], weights
+        return all(np.array_equal(part.astype(dtype), part) for part in parts)
+
+
+@dataclass(frozen=True)
+class Lookahead:
+    """Fetches the next panel of weights from memory, a little with each run of this one."""
+
+    weights: Array
+    cursor: Array
+    lines: int
+
+    def advance(self, code: Code) -> None:
+        line = LINE_BYTES // np.dtype(self.weights.dtype).itemsize
+        start = code.hold(self.cursor.load(0))
+        for number in code.loop(self.lines, unroll=True):
+            code.prefetch(self.weights, start + number * line)
+        code.store(self.cursor, 0, start + self.lines * line)
+
+
+@dataclass(frozen=True)
+class Panel:
+    """The weights for the vectors of one register tile. Offsets count elements from its start."""
+
+    array: Array
+    start: Index
+    dtype: str  # the product's
+    width: int  # elements in a vector of weights
+    zeros: Array | None = None  # a vector for each of the tile's, from `first` on
+    first: Index = 0
+    risks: Array | None = None  # a flag for each vector of `array`: see `Product.risky_runs`
+    lookahead: Lookahead | None = None
+
+    def load(self, offset: Index, vector: Index) -> Value:
+        """This vector of the step at an offset."""
+        stored = self.array.load(self.start + offset + vector * self.width, self.width)
+        if self.zeros is None:
+            return convert(stored, self.dtype)
+        zero = self.zeros.load((self.first + vector) * self.width, self.width)
+        return convert(stored, self.dtype) - zero
+
+    def risk(self, offset: Index) -> Value | None:
+        """Not zero if the run that starts at an offset must be summed step by step."""
+        return self.risks and self.risks.load(quotient(self.start + offset, self.width))
+
+    def widened(self, code: Code, room: Array, steps: int, vectors: int) -> "Panel":
+        for step in code.loop(steps):
+            offset = code.hold(step * (vectors * self.width))
+            for vector in code.loop(vectors, unroll=True):
+                code.store(room, offset + vector * self.width, self.load(offset, vector))
+        return Panel(room, 0, self.dtype, self.width, lookahead=self.lookahead)
