@@ -39,7 +39,9 @@ def layer(name, x, weight, zero=0):
 def check(cases, target, choose=None):
     """Each case is (input, weight, zero point). Returns the bytes of the kernels' constants."""
     inputs = {f"x{number}": case[0] for number, case in enumerate(cases)}
-    outputs, expected = zip(*(layer(n, *c) for n, c in zip(inputs, cases, strict=True)), strict=True)
+    outputs, expected = zip(
+        *(layer(n, *c) for n, c in zip(inputs, cases, strict=True)), strict=True
+    )
     selected = select(module(relay.Tuple(list(outputs))), target, choose)
     with tvm.transform.PassContext():
         results = run(compile_library(selected, resolve_target(target)), inputs)
@@ -59,7 +61,10 @@ def test_eight_bit_weights_take_a_byte_in_any_product(target):
     rng = np.random.default_rng(0)
     signed = rng.integers(-128, 128, (80, 200))
     offset = rng.integers(0, 256, (48, 32, 3, 3)) - rng.integers(0, 256, (48, 1, 1, 1))
-    rows, image = rng.integers(0, 256, (60, 200), "uint8"), rng.integers(0, 256, (1, 32, 3, 9), "uint8")
+    rows, image = (
+        rng.integers(0, 256, (60, 200), "uint8"),
+        rng.integers(0, 256, (1, 32, 3, 9), "uint8"),
+    )
     cases = [
         (rows, signed, 7),
         (rows[:1], signed[::-1], 0),

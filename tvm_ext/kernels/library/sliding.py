@@ -46,6 +46,7 @@ Reader = Callable[[Index, Index, int], Value]  # some encoded pixels, from (row,
 _TILES_TRIED = 4
 _EXACT_FLOAT = 2**24
 _WORTH_KEEPING_BYTES = 96 * KIB  # a smaller tensor stays in cache between kernels anyway
+_KEPT_WIDE_BYTES = 32 * KIB  # of weights, which each row would widen again
 
 
 @dataclass(frozen=True)
@@ -280,7 +281,8 @@ class SlidingMatcher(Matcher):
         if before:
             first = Neighbour(_by_rows(draft.contraction(before, source), before), source)
             data = draft.between(before, group)
-        step = Depthwise() if data.dtype == "float32" else self._integer_step(group, data)
+        in_integers = data.dtype != "float32" and group.operation == "depthwise"
+        step = self._integer_step(group, data) if in_integers else Depthwise()
         epilogue = draft.between(group, after) if after else draft.epilogue(group)
         if after:
             c = _by_rows(draft.contraction(after, epilogue), after)
@@ -302,5 +304,7 @@ class SlidingMatcher(Matcher):
 
 def _by_rows(c: Contraction, group: Contracting) -> Contraction:
     """A pointwise convolution is one long row, which this cuts into the image's again."""
-    window = unit_window(*group.node.tensor.shape[2:4])
+    window, wide = unit_window(*group.node.tensor.shape[2:4]), replace(c, narrow="")
+    if c.narrow == "float16" or wide.weight_bytes <= _KEPT_WIDE_BYTES:
+        c = wide
     return replace(c, window=window) if c.window.is_pointwise else c

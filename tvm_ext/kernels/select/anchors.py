@@ -16,6 +16,7 @@ from tvm_ext.ir.convolutions import (
 from tvm_ext.ir.graph import Kind, Node
 from tvm_ext.ir.index_map import Broadcasting, Moves, Slicing, Transposing
 from tvm_ext.ir.layouts import Layout, Piece
+from tvm_ext.ir.quantization import BYTE_DTYPES
 from tvm_ext.ir.windows import Window
 from tvm_ext.kernels.emit.indices import ceil_div
 from tvm_ext.kernels.isa.cpu import Cpu
@@ -138,7 +139,8 @@ def _convolution(node: Node, convolution: Convolution, cpu: Cpu) -> Group:
 
 
 def _pool(node: Node, pool: Pool, lanes: int) -> Group:
-    _require_our_types(node)
+    if pool.is_average or node.tensor.dtype not in BYTE_DTYPES or not _always_sees_data(pool):
+        _require_our_types(node)
     if len(pool.window) != 2:
         raise Declined(f"{node.op} has no kernel of ours")
     if {pool.data.layout, pool.result.layout} != {f"NCHW{lanes}c"}:
@@ -152,6 +154,14 @@ def _pool(node: Node, pool: Pool, lanes: int) -> Group:
         for axis in pool.window
     )
     return Windowed(node, None, "avg_pool", pool.window, (rows, columns))
+
+
+def _always_sees_data(pool: Pool) -> bool:
+    """Bytes are pooled as floats, and could not hold the infinity of a window of padding."""
+    return all(
+        a.size and a.dilation == 1 and a.before < a.taps and a.source(a.outputs - 1) < a.size
+        for a in pool.window
+    )
 
 
 def factor_moves(node: Node, matrices: MatrixProduct, position: int, *, depth_last: bool) -> Moves:
