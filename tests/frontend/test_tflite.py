@@ -139,18 +139,39 @@ def test_hybrid_layers_quantize_their_input_as_litert_does(tmp_path):
             options="FullyConnected",
             asymmetricQuantizeInputs=asymmetric,
         )
+    signed = m.rng.integers(-127, 128, (8, 16), "int8")  # older files call these bytes uint8
+    operands = [x, m.const(signed.view("uint8"), "uint8", (0.01, 0)), bias]
+    m.op("FULLY_CONNECTED", operands, options="FullyConnected")
     assert_matches_litert(m.save(tmp_path))
 
 
-def test_other_quantized_operators_are_within_one_step(tmp_path):
+def test_sizes_and_grids_are_computed_in_float32(tmp_path):
     m = Writer()
-    x, wide = m.input((1, 4, 4, 8), "int8", (0.05, 3)), m.input((3, 8), "int16", (1e-4, 0))
-    m.op("RESIZE_BILINEAR", [x, m.const([7, 9])], "int8", (0.05, 3), "ResizeBilinear")
-    m.op("PRELU", [x, m.weights(8, dtype="int8", grid=(0.004, 0))], "int8", (0.06, -9))
-    m.op("BATCH_MATMUL", [x, m.weights(8, 5, dtype="int8", grid=(0.01, 0))], "int8", (0.2, 7))
-    m.op("SUM", [x, m.const([1])], "int8", (0.15, 0), "Reducer")
-    m.op("MUL", [wide, wide], "int16", (4e-4, 0), "Mul")
-    assert_matches_litert(m.save(tmp_path), steps=1, runs=5)
+    x, one = m.input((999,)), m.input((1,))
+    for bounds in [(0, 0.3, 0.1), (1, -0.2, -0.4), (0.1, 99, 0.07)]:
+        m.op("MUL", [m.op("RANGE", [m.const(value, "float32") for value in bounds]), one])
+    for low, high, bits in [(-1, 1, 8), (-10, 10, 8), (-2.5, 252.5, 8), (0.2, 0.9, 3)]:
+        m.op("FAKE_QUANT", [x], options="FakeQuant", min=low, max=high, numBits=bits)
+    assert_matches_litert(m.save(tmp_path), tolerance=0, runs=5)
+
+
+def test_a_slice_of_a_length_counts_from_its_resolved_start(tmp_path):
+    m = Writer()
+    x = m.input((8, 5))
+    for begin, length, stride, mask in [(2, 3, 1, 0), (-3, 3, 2, 0), (2, 3, 1, 1), (-2, -4, -1, 0)]:
+        bounds = m.const([begin, -2]), m.const([length, 2]), m.const([stride, 1])
+        m.op("STRIDED_SLICE", [x, *bounds], options="StridedSlice", offset=True, beginMask=mask)
+    assert_matches_litert(m.save(tmp_path))
+
+
+def test_moves_copy_the_bytes_whatever_the_scales(tmp_path):
+    m, other = Writer(), ("int8", (0.1, 5))
+    x = m.input((4, 6), "int8", (0.05, 0))
+    m.op("TRANSPOSE", [x, m.const([1, 0])], *other)
+    m.op("GATHER", [x, m.const([3, 0])], *other, "Gather")
+    m.op("SLICE", [x, m.const([1, 1]), m.const([2, 4])], *other)
+    m.op("MAXIMUM", [x, m.weights(6, dtype="int8", grid=(0.3, 9))], *other)
+    assert_matches_litert(m.save(tmp_path))
 
 
 @pytest.mark.parametrize("extras", [False, True], ids=["no input gate", "everything"])

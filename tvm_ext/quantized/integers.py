@@ -62,3 +62,40 @@ def multiplied(
     signed = int(zero_point) > np.iinfo(dtype).min
     result = scaled(x, mantissa, exponent, zero_point=int(zero_point), negatives_matter=signed)
     return result if dtype == "int32" else result.saturated(dtype)
+
+
+def rescaled_wide(x: Tensor, real: Any) -> Tensor:
+    """`x * real` from and to int64. The multiplier has 15 bits, and halves round up."""
+    mantissa, exponent = split_multiplier(real)
+    short, amount = np.minimum((mantissa + 2**15) >> 16, 2**15 - 1), np.maximum(15 - exponent, 1)
+    return shifted(x * compact(short) + compact(1 << amount - 1), amount)
+
+
+def rescaled_in_double(x: Tensor, real: Any, zero_point: Any, dtype: str) -> Tensor:
+    """`rescaled` as the dense layer does it: rounded once, in float64."""
+    steps = elementwise("round", x.astype("float64") * compact(real))
+    return (steps + zero_point).saturated(dtype)
+
+
+def with_headroom(x: Tensor, real: float, bits: int) -> Tensor:
+    """`(x << bits) * real`, from and to int32."""
+    if (factor := real * 2**bits).is_integer():  # nothing to round
+        return x * int(factor)
+    return scaled(x, *split_multiplier(real), left_shift=bits)
+
+
+def high_product(a: Tensor, b: Any) -> Tensor:
+    """The product of two numbers with 31 fraction bits, in int64; halves round up."""
+    return (a * b + (1 << 30)) >> 31
+
+
+def rounding_shift(x: Tensor, amount: Tensor | int) -> Tensor:
+    """`x / 2**amount`; halves round away from zero. An amount that varies needs int64."""
+    sign = x >> np.iinfo(x.dtype).bits - 1
+    if isinstance(amount, Tensor):  # doubled, so that an amount of zero has a half too
+        return (x * 2 + raised(x.like(1), amount) + sign) >> amount + 1
+    return (x + (1 << amount - 1) + sign) >> amount if amount else x
+
+
+def raised(x: Tensor, amount: Tensor) -> Tensor:
+    return elementwise("left_shift", x, amount)

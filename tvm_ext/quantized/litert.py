@@ -1,8 +1,4 @@
-"""The qnn operators with the bits of LiteRT's reference kernels.
-
-Whether a ratio of scales is computed in float32 or in float64 follows each kernel; it decides
-the last bits of the multiplier.
-"""
+"""The qnn operators with the bits of LiteRT's reference kernels. Scales divide in float64."""
 
 import math
 
@@ -18,14 +14,20 @@ from tvm_ext.quantized.calls import (
     Rule,
     constants,
     dtype_of,
-    is_8_bit,
     scalars,
     with_attrs_of,
 )
-from tvm_ext.quantized.integers import centred, compact, multiplied, rescaled, scaled
+from tvm_ext.quantized.integers import (
+    centred,
+    multiplied,
+    rescaled,
+    rescaled_in_double,
+    with_headroom,
+)
 from tvm_ext.support.fixed_point import split_multiplier
 
-_ADD_HEADROOM = 20  # bits that the operands of an addition gain before they are rescaled
+# The bits that the operands of an addition gain before they are rescaled.
+_ADD_HEADROOM = {"int8": 20, "uint8": 20, "int16": 15}
 
 
 def _quantize(call: QnnCall) -> Tensor | None:
@@ -47,9 +49,8 @@ def _requantize(call: QnnCall) -> Tensor | None:
     if x.op == "mean" and dtype_of(x) == "int32" and not real.ndim:
         return _mean(call, x, real, int(zero_point), int(result[1]))
     sums = centred(call.lowered(x), zero_point)
-    if layer and layer.op == "qnn.dense":  # this kernel alone rounds once, in float64
-        steps = elementwise("round", sums.astype("float64") * compact(real))
-        return (steps + result[1]).saturated(call.dtype)
+    if layer and layer.op == "qnn.dense":
+        return rescaled_in_double(sums, real, result[1], call.dtype)
     return rescaled(sums, real, result[1], call.dtype)
 
 
@@ -78,23 +79,19 @@ def _mean(call: QnnCall, mean: Node, real: np.ndarray, zero_in: int, zero_out: i
 
 def _binary(call: QnnCall) -> Tensor | None:
     parameters = scalars(*call.node.inputs[2:])
-    if parameters is None or not is_8_bit(*call.node.inputs[:2]):
+    if parameters is None or any(dtype_of(x) not in _ADD_HEADROOM for x in call.node.inputs[:2]):
         return None
     *scales, out_scale = parameters[::2]
     *zero_points, out_zero = parameters[1::2]
     a, b = (centred(call.operand(side), zero_points[side]) for side in (0, 1))
     if call.node.op == "qnn.mul":
-        return rescaled(a * b, scales[0] * scales[1] / out_scale, out_zero, call.dtype)
-    common = 2 * float(max(scales))
-    a, b = (_with_headroom(x, float(s) / common) for x, s in zip((a, b), scales, strict=True))
+        return rescaled(
+            a * b, math.prod(map(float, scales)) / float(out_scale), out_zero, call.dtype
+        )
+    common, bits = 2 * float(max(scales)), _ADD_HEADROOM[call.dtype]
+    a, b = (with_headroom(x, float(s) / common, bits) for x, s in zip((a, b), scales, strict=True))
     total = a + b if call.node.op == "qnn.add" else a - b
-    return rescaled(total, common / 2**_ADD_HEADROOM / float(out_scale), out_zero, call.dtype)
-
-
-def _with_headroom(x: Tensor, real: float) -> Tensor:
-    if (factor := real * 2**_ADD_HEADROOM).is_integer():  # nothing to round
-        return x * int(factor)
-    return scaled(x, *split_multiplier(real), left_shift=_ADD_HEADROOM)
+    return rescaled(total, common / 2**bits / float(out_scale), out_zero, call.dtype)
 
 
 def _average_pool(call: QnnCall) -> Tensor | None:

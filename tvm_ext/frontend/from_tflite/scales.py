@@ -1,5 +1,7 @@
 """Between a quantized tensor's integers and the real numbers that they stand for."""
 
+import math
+
 import numpy as np
 from tvm import relay
 
@@ -10,6 +12,7 @@ from tvm_ext.ir.builder import (
     emit,
 )
 from tvm_ext.ir.quantization import BYTE_DTYPES
+from tvm_ext.quantized.integers import centred
 from tvm_ext.support.errors import Unsupported
 from tvm_ext.support.fixed_point import activation_steps
 
@@ -74,5 +77,25 @@ def _bounds(kind: int) -> tuple[float, float]:
 
 def is_8_bit(*slots: Slot | None) -> bool:
     """Whether these are all int8 or all uint8, and have scales."""
+    return common_dtype(*slots) in BYTE_DTYPES
+
+
+def common_dtype(*slots: Slot | None) -> str | None:
+    """That of 8-bit or 16-bit tensors, if they agree in it and all have scales."""
     dtypes = {slot.dtype if slot and slot.quantization else None for slot in slots}
-    return len(dtypes) == 1 and dtypes.pop() in BYTE_DTYPES
+    return dtypes.pop() if len(dtypes) == 1 and dtypes <= {*BYTE_DTYPES, "int16"} else None
+
+
+def steps(x: Tensor, slot: Slot, dtype: str = "int32") -> Tensor:
+    """How far stored integers are from their zero point."""
+    return centred(x, slot.zero_point, dtype)
+
+
+def gain(result: Slot, *sources: Slot) -> np.ndarray:
+    """From the steps of a product of the sources to those of the result, in float64."""
+    return math.prod(slot.scale.astype("float64") for slot in sources) / result.scale
+
+
+def unfused(x: Tensor) -> Tensor:
+    """A float32 product, rounded here. LLVM would merge it with a sum, and round only that."""
+    return x.clip(-(2.0**100), 2.0**100)

@@ -9,7 +9,6 @@ from tvm_ext.frontend import arrays
 from tvm_ext.frontend.from_tflite import scales
 from tvm_ext.frontend.from_tflite.storage import Operator
 from tvm_ext.frontend.from_tflite.table import (
-    QUANTIZED,
     REAL,
     SELECTING,
     converts,
@@ -23,7 +22,8 @@ from tvm_ext.ir.builder import (
     supported,
     where,
 )
-from tvm_ext.support.errors import Unsupported
+from tvm_ext.support.errors import Error, Unsupported
+from tvm_ext.support.fixed_point import round_half_away
 
 _UNARY = {"LOGISTIC": "sigmoid", "NEG": "negative"} | {
     name: name.lower()
@@ -32,7 +32,7 @@ _UNARY = {"LOGISTIC": "sigmoid", "NEG": "negative"} | {
         *("SQRT", "TANH"),
     )
 }
-_BINARY = {
+BINARY = {
     "MUL": "multiply",
     "POW": "power",
     "SUB": "subtract",
@@ -43,13 +43,7 @@ _BINARY = {
         *("LOGICAL_AND", "LOGICAL_OR", "MAXIMUM", "MINIMUM", "NOT_EQUAL"),
     )
 }
-_QUANTIZED_BINARY = {"ADD": relay.qnn.add, "MUL": relay.qnn.mul, "SUB": relay.qnn.subtract}
-_QUANTIZED_UNARY = {
-    "HARD_SWISH": relay.qnn.hardswish,
-    "LOGISTIC": relay.qnn.sigmoid,
-    "TANH": relay.qnn.tanh,
-}
-_RELUS = {
+RELUS = {
     "RELU": scales.BOUNDS[scales.RELU],
     "RELU6": scales.BOUNDS[scales.RELU6],
     "RELU_N1_TO_1": scales.BOUNDS[scales.RELU_N1_TO_1],
@@ -72,20 +66,10 @@ converts_plainly(
 )
 
 
-@converts(QUANTIZED, *_QUANTIZED_UNARY, "LEAKY_RELU")
-def quantized_unary(op: Operator, x: Tensor) -> Tensor | None:
-    if not scales.is_8_bit(*op.inputs, *op.outputs):
-        return None
-    parameters = scales.operands(op.operand(0), op.outputs[0])
-    if op.name == "LEAKY_RELU":
-        return emit(relay.qnn.leaky_relu, x, op.option("Alpha", 0.0), *parameters)
-    return emit(_QUANTIZED_UNARY[op.name], x, *parameters)
-
-
-@converts(REAL, *_BINARY)
+@converts(REAL, *BINARY)
 @converts(SELECTING, "MAXIMUM", "MINIMUM")
 def binary(op: Operator, a: Tensor, b: Tensor) -> Tensor:
-    return scales.fused(op, elementwise(_BINARY[op.name], a, b))
+    return scales.fused(op, elementwise(BINARY[op.name], a, b))
 
 
 @converts(REAL, "DIV")
@@ -101,41 +85,45 @@ def divide(op: Operator, a: Tensor, b: Tensor) -> Tensor:
     return scales.fused(op, elementwise("divide" if op.name == "DIV" else "floor_divide", a, b))
 
 
-@converts(QUANTIZED, *_QUANTIZED_BINARY)
-def quantized_binary(op: Operator, a: Tensor, b: Tensor) -> Tensor | None:
-    if not scales.is_8_bit(*op.inputs, *op.outputs):
-        return None
-    parameters = scales.operands(op.operand(0), op.operand(1), op.outputs[0])
-    return scales.fused(op, emit(_QUANTIZED_BINARY[op.name], a, b, *parameters))
-
-
 @converts(REAL, "SQUARE", "SQUARED_DIFFERENCE")
 def square(op: Operator, a: Tensor, b: Tensor | None = None) -> Tensor:
     base = a - b if b else a
     return base * base
 
 
-@converts(REAL, *_RELUS)
+@converts(REAL, *RELUS)
 def relu(op: Operator, x: Tensor) -> Tensor:
-    return elementwise("nn.relu", x) if op.name == "RELU" else x.clip(*_RELUS[op.name])
-
-
-@converts(QUANTIZED, *_RELUS)
-def quantized_relu(op: Operator, x: Tensor) -> Tensor | None:
-    source, result = op.operand(0), op.outputs[0]
-    if not scales.is_8_bit(source, result):
-        return None
-    if (source.scale, source.zero_point) != (result.scale, result.zero_point):
-        # Here alone, LiteRT divides the scales in float32.
-        ratio, one = Tensor.of(source.scale / result.scale), Tensor.of(1, "float32")
-        zeros = Tensor.of(source.zero_point), Tensor.of(result.zero_point)
-        x = emit(relay.qnn.requantize, x, ratio, zeros[0], one, zeros[1], out_dtype=x.dtype)
-    return scales.clamp(x, _RELUS[op.name], result)
+    return elementwise("nn.relu", x) if op.name == "RELU" else x.clip(*RELUS[op.name])
 
 
 @converts(REAL, "LEAKY_RELU")
 def leaky_relu(op: Operator, x: Tensor) -> Tensor:
     return emit(relay.nn.leaky_relu, x, op.option("Alpha", 0.0))
+
+
+@converts(REAL, "ELU")
+def elu(op: Operator, x: Tensor) -> Tensor:
+    return where(x < 0, elementwise("exp", x) - 1, x)
+
+
+@converts(REAL, "FAKE_QUANT")
+def fake_quantize(op: Operator, x: Tensor) -> Tensor:
+    """The range is moved, in float32, so that zero lies on the grid."""
+    low, high = np.float32(op.option("Min")), np.float32(op.option("Max"))
+    if not (low < high and 1 <= (bits := op.option("NumBits")) <= 16):
+        raise Error("it needs a range that is not empty, and 1 to 16 bits")
+    last = np.float32(2**bits - 1 - op.option("NarrowRange"))
+    step = (high - low) / last
+    zero = round_half_away(np.clip(-low / step, 0, last))
+    low, high = -zero * step, (last - zero) * step
+    levels = elementwise("round", scales.unfused(x.clip(low, high) - low) * (1 / step))
+    return scales.unfused(levels * step) + low
+
+
+@converts(REAL, "L2_NORMALIZATION")
+def l2_normalization(op: Operator, x: Tensor) -> Tensor:
+    length = elementwise("sqrt", emit(relay.sum, x * x, x.axis(-1), keepdims=True))
+    return scales.fused(op, x / elementwise("maximum", length, 1e-6))
 
 
 @converts(REAL, "GELU")
@@ -155,14 +143,6 @@ def real(op: Operator, x: Tensor) -> Tensor:
     return x.astype("float32") if x.is_float else x
 
 
-@converts(QUANTIZED, "QUANTIZE")
-def requantize(op: Operator, x: Tensor) -> Tensor | None:
-    source = op.operand(0)
-    if x.is_float:
-        return None
-    return scales.requantize(x, source.scale, source.zero_point, op.outputs[0])
-
-
 @converts(SELECTING, "CAST")
 def cast(op: Operator, x: Tensor) -> Tensor:
     return x.astype(supported(op.outputs[0].dtype))
@@ -171,19 +151,14 @@ def cast(op: Operator, x: Tensor) -> Tensor:
 @converts(REAL, *_REDUCTIONS)
 @converts(SELECTING, "REDUCE_MAX", "REDUCE_MIN")
 def reduce(op: Operator, x: Tensor, axes: Tensor) -> Tensor:
-    reduced, keep = sorted({x.axis(axis) for axis in axes.ints()}), bool(op.option("KeepDims"))
+    reduced, keep = reduced_axes(x, axes), bool(op.option("KeepDims"))
     if 0 in x.dims:
         raise Unsupported("an empty input is not supported")
     return emit(_REDUCTIONS[op.name], x, reduced, keepdims=keep) if reduced else x
 
 
-@converts(QUANTIZED, "MEAN")
-def quantized_mean(op: Operator, x: Tensor, axes: Tensor) -> Tensor | None:
-    source, result = op.operand(0), op.outputs[0]
-    if not scales.is_8_bit(source, result):
-        return None
-    mean = reduce(op, x.astype("int32"), axes)
-    return scales.requantize(mean, source.scale, source.zero_point, result)
+def reduced_axes(x: Tensor, axes: Tensor) -> list[int]:
+    return sorted({x.axis(axis) for axis in axes.ints()})
 
 
 @converts(SELECTING, "ARG_MAX", "ARG_MIN")

@@ -8,7 +8,6 @@ from tvm_ext.frontend.from_tflite import scales
 from tvm_ext.frontend.from_tflite.storage import Operator
 from tvm_ext.frontend.from_tflite.table import (
     QUANTIZED,
-    REAL,
     SELECTING,
     converts,
     converts_plainly,
@@ -21,10 +20,6 @@ from tvm_ext.ir.builder import (
 from tvm_ext.support.errors import Error
 
 converts_plainly(
-    REAL,
-    {"RANGE": arrays.progression, "ZEROS_LIKE": lambda x: arrays.broadcast(x.like(0), x.shape)},
-)
-converts_plainly(
     SELECTING,
     {
         "BROADCAST_TO": lambda x, shape: arrays.broadcast(x, shape.ints()),
@@ -35,8 +30,19 @@ converts_plainly(
         "REVERSE_V2": lambda x, axes: x.flip(*axes.ints()),
         "TILE": lambda x, repeats: arrays.tile(x, repeats.ints()),
         "TRANSPOSE": lambda x, order: x.transpose(*order.ints()),
+        "ZEROS_LIKE": lambda x: arrays.broadcast(x.like(0), x.shape),
     },
 )
+
+
+@converts(SELECTING, "RANGE")
+def progression(op: Operator, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    """Floats are counted in their own precision, and each is the one before plus the step."""
+    if not start.is_float:
+        return arrays.progression(start, limit, delta)
+    count = max(int(np.ceil((limit.value - start.value) / delta.value).item()), 0)
+    terms = np.where(arrays.arange(count) > 0, delta.value.ravel(), start.value.ravel())
+    return Tensor.of(np.cumsum(terms))
 
 
 @converts(SELECTING, "SHAPE")
@@ -121,21 +127,28 @@ def slice_(op: Operator, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
 
 @converts(SELECTING, "STRIDED_SLICE")
 def strided_slice(op: Operator, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
+    def has(mask: str, position: int) -> bool:
+        return bool(op.option(f"{mask}Mask") >> position & 1)
+
     index: list = []
-    for position, (start, stop, step) in enumerate(
-        zip(begin.ints(), end.ints(), strides.ints(), strict=True)
-    ):
+    bounds = list(zip(begin.ints(), end.ints(), strides.ints(), strict=True))
+    is_length = op.option("Offset")
+    for position, (start, stop, step) in enumerate(bounds):
         ellipsis, new, shrink, from_start, to_end = (
-            op.option(f"{name}Mask") >> position & 1
-            for name in ("Ellipsis", "NewAxis", "ShrinkAxis", "Begin", "End")
+            has(mask, position) for mask in ("Ellipsis", "NewAxis", "ShrinkAxis", "Begin", "End")
         )
         if ellipsis or new:
             index.append(... if ellipsis else None)
         elif shrink:
             index.append(0 if from_start else start)
         else:
-            stop += start if op.option("Offset") else 0
-            index.append(slice(None if from_start else start, None if to_end else stop, step))
+            part = slice(None if from_start else start, None if to_end else stop, step)
+            if is_length and not to_end:  # from where the slice really starts
+                later = sum(not has("NewAxis", i) for i in range(position, len(bounds)))
+                axis = -later if ... in index else len(index) - index.count(None)
+                first = part.indices(x.shape[axis])[0]
+                part = slice(part.start, first + stop if first + stop >= 0 else None, step)
+            index.append(part)
     shape = np.broadcast_to(0, x.shape)[tuple(index)].shape
     kept = [part for part in index if part is not None]
     if ... in kept:

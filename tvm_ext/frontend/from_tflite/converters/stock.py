@@ -49,7 +49,7 @@ def _stock(name: str, op: Operator, *inputs: Tensor) -> list[Tensor]:
     return emit_all(lambda exprs: _OneOperator(op, exprs).convert_map[name](op.table), list(inputs))
 
 
-@converts(REAL, "ELU", "FAKE_QUANT", "L2_NORMALIZATION", "LOCAL_RESPONSE_NORMALIZATION")
+@converts(REAL, "LOCAL_RESPONSE_NORMALIZATION")
 @converts(REAL, "MATRIX_SET_DIAG", "ONE_HOT", "REVERSE_SEQUENCE")
 def as_it_is(op: Operator, *inputs: Tensor) -> list[Tensor]:
     op.options.read |= {"Min", "Max", "NumBits", "NarrowRange", "Radius", "Bias", "Alpha", "Beta"}
