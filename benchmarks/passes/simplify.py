@@ -7,6 +7,7 @@ Times are CPU seconds. Each row is measured in a new process, so no row finds an
 """
 
 import argparse
+import itertools
 import multiprocessing
 import resource
 import tempfile
@@ -19,6 +20,7 @@ from typing import Any
 import numpy as np
 import tvm
 from tvm import relay
+from tvm.relay.dataflow_pattern import DFPatternCallback, is_op, wildcard
 
 import tvm_ext
 from tvm_ext.frontend import parse_shape
@@ -62,6 +64,30 @@ def chain(operators: int) -> tvm.IRModule:
     return tvm.IRModule({"main": relay.Function([data], body)})
 
 
+class Rename(DFPatternCallback):
+    """One unary operator for another, where its input is a sum."""
+
+    def __init__(self, old: str, new: str) -> None:
+        super().__init__(require_type=True)
+        self.pattern, self._new = is_op(old)(wildcard() + wildcard()), relay.op.get(new)
+
+    def callback(self, pre: relay.Call, post: relay.Call, node_map: tvm.ir.Map) -> relay.Expr:
+        return relay.Call(self._new, post.args)
+
+
+def with_ten_rules(mod: tvm.IRModule) -> tvm.IRModule:
+    """Each rule matches in every block, on what the rule before it has made."""
+    names = ["tanh", "sin", "cos", "exp", "erf", "sigmoid", "atan", "sinh", "cosh", "floor", "ceil"]
+    return Simplify(rules=[Rename(*pair) for pair in itertools.pairwise(names)])(mod)
+
+
+WORK: dict[str, Callable[[tvm.IRModule], object]] = {
+    "Simplify": lambda mod: Simplify()(mod),
+    "Simplify, ten rules of the user's": with_ten_rules,
+    "build": tvm_ext.build,
+}
+
+
 def layers(weight_mib: int) -> tvm.IRModule:
     """Sixteen scaled 1x1 convolutions, whose width gives the weights that size."""
     width = round((weight_mib * 2**20 / 16 / 4) ** 0.5 / 16) * 16
@@ -73,11 +99,11 @@ def layers(weight_mib: int) -> tvm.IRModule:
     return tvm.IRModule({"main": relay.Function([data], body)})
 
 
-def cost(make: Callable[[int], tvm.IRModule], size: int, build: bool) -> tuple[float, float]:
+def cost(make: Callable[[int], tvm.IRModule], size: int, work: str) -> tuple[float, float]:
     """CPU seconds, and the peak of this process in MiB, the module included."""
     mod = make(size)
     start = time.process_time()
-    (tvm_ext.build if build else Simplify())(mod)
+    WORK[work](mod)
     return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
@@ -88,15 +114,16 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def print_scaling() -> None:
     print("| Work | Size | Seconds | Ratio | Peak MiB |\n|---|---|---|---|---|")
-    for build, make, size, unit in (
-        (False, chain, 2_000, "operators"),
-        (True, chain, 500, "operators"),
-        (False, layers, 40, "MiB of weights"),
-        (True, layers, 40, "MiB of weights"),
+    for work, make, size, unit in (
+        ("Simplify", chain, 2_000, "operators"),
+        ("Simplify, ten rules of the user's", chain, 1_000, "operators"),
+        ("build", chain, 500, "operators"),
+        ("Simplify", layers, 40, "MiB of weights"),
+        ("build", layers, 40, "MiB of weights"),
     ):
-        small, large = (in_new_process(cost, make, n, build) for n in (size, 10 * size))
+        small, large = (in_new_process(cost, make, n, work) for n in (size, 10 * size))
         print(
-            f"| {'build' if build else 'Simplify'} | {size:,} and {10 * size:,} {unit} "
+            f"| {work} | {size:,} and {10 * size:,} {unit} "
             f"| {small[0]:.2f} and {large[0]:.2f} | {large[0] / small[0]:.1f} "
             f"| {small[1]:.0f} and {large[1]:.0f} |",
             flush=True,

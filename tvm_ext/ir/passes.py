@@ -18,6 +18,7 @@ class _Latest:
     """Holds the graphs that the last pass left unchanged, for the next. It dies with the passes."""
 
     graphs: Sequence[Graph] = ()
+    result: tvm.IRModule | None = None  # which is known to be typed throughout
 
 
 _LATEST: weakref.WeakValueDictionary[int, _Latest] = weakref.WeakValueDictionary()  # by thread
@@ -30,13 +31,16 @@ def module_pass(
     latest = _LATEST.setdefault(threading.get_ident(), _Latest())
 
     def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        if not _is_typed(mod):
+        is_ours = latest.result is not None and same(mod, latest.result)
+        latest.result = None
+        if not (_is_typed(mod) and (is_ours or _is_typed_throughout(mod, latest))):
             require_rewritable_depth(mod)
-        mod = typed(mod)
-        latest.graphs = [Graph.of(function.body) for _, function in open_functions(mod)]
+            mod = relay.transform.InferType()(mod)
+        latest.graphs = graphs_of(mod)
         if (result := run(mod)) is not mod:
             latest.graphs = []
-        return typed(result)
+        latest.result = result = typed(result)
+        return result
 
     return tvm.transform.module_pass(transform, opt_level=opt_level, name=PREFIX + name)
 
@@ -46,6 +50,11 @@ def graph_pass(
 ) -> tvm.transform.Pass:
     """A pass that gives each function the body that `rewrite` makes of its graph."""
     return module_pass(name, lambda mod: rewrite_functions(mod, rewrite), opt_level=opt_level)
+
+
+def is_disabled(name: str) -> bool:
+    """Whether the current context's `disabled_pass` has this pass of ours."""
+    return PREFIX + name in list(tvm.transform.PassContext.current().disabled_pass)
 
 
 def open_functions(mod: tvm.IRModule) -> list[tuple[relay.GlobalVar, relay.Function]]:
@@ -88,3 +97,13 @@ def _is_typed(mod: tvm.IRModule) -> bool:
     return all(
         f._checked_type_ is not None and f.body._checked_type_ is not None for f in functions
     )
+
+
+def _is_typed_throughout(mod: tvm.IRModule, latest: _Latest) -> bool:
+    """TVM's `rewrite` and `Inline` leave new nodes without a type below old ones that have one."""
+    latest.graphs = graphs = graphs_of(mod)
+    return all(node.expr._checked_type_ is not None for graph in graphs for node in graph.nodes)
+
+
+def graphs_of(mod: tvm.IRModule) -> list[Graph]:
+    return [Graph.of(function.body) for _, function in open_functions(mod)]

@@ -48,6 +48,14 @@ class DropNeutralOperand(Rule):
         return data if data.type == root.type and not _is_fixed_point_step(root, data) else None
 
 
+class DropNeutralScalar(DropNeutralOperand):
+    """The same for a scalar alone. A tensor may be a weight that the next training changes."""
+
+    def replace(self, root: Term) -> Term | None:
+        is_scalar = all(not x.shape for x in root.inputs if x.is_constant)
+        return super().replace(root) if is_scalar else None
+
+
 class DropIdleClip(Rule):
     """clip(x) -> x, when x is an integer whose type lies within the bounds. Bit-exact."""
 
@@ -160,7 +168,6 @@ def _before_fill(term: Term) -> Term:
 
 RULES = (
     MergeCasts,
-    DropNeutralOperand,
     DropIdleClip,
     DropRepeatedClamp,
     BroadcastImplicitly,

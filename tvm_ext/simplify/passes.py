@@ -1,14 +1,15 @@
 """The passes of this stage. Each is a choice of rewrites for the one engine."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import tvm
 from tvm import relay
 
 from tvm_ext.ir.graph import is_static, read_type
 from tvm_ext.ir.passes import (
-    PREFIX,
+    is_disabled,
     module_pass,
     open_functions,
     typed,
@@ -18,8 +19,11 @@ from tvm_ext.simplify import arithmetic, chains, identities, inference, scales, 
 from tvm_ext.simplify.engine import Rewrites
 from tvm_ext.simplify.inlining import flatten
 from tvm_ext.simplify.pooling import PoolBeforePointwise
+from tvm_ext.simplify.user_rules import UserRule, UserRules
 from tvm_ext.support import findings
 
+Rules = Iterable[UserRule] | UserRules
+_Run = Callable[[tvm.IRModule, Counter[str]], tvm.IRModule]
 NO_OPS = (*identities.RULES, *tuples.RULES, *chains.RULES)
 
 
@@ -38,12 +42,27 @@ def FoldConstants() -> tvm.transform.Pass:
     return _pass("FoldConstants", Rewrites(fold_constants=True).run)
 
 
-def Simplify() -> tvm.transform.Pass:
+def Simplify(*, rules: Rules = (), keep_weights: bool = False) -> tvm.transform.Pass:
     """Fold, remove no-ops and merge equal constants and subexpressions, to a fixed point.
 
     Naming one of the three passes above in `disabled_pass` turns off its share of the work.
+
+    Args:
+        rules: Your `DFPatternCallback`s and `ExprMutator`s, which join the fixed point.
+        keep_weights: Keep a tensor of zeros that is added, or of ones that is multiplied, since
+            `load_params` may replace it.
     """
-    return _pass("Simplify", _simplify)
+    ours = partial(_simplify, keep_weights=keep_weights)
+    return _with_rules("Simplify", rules, ours)
+
+
+def ApplyRules(rules: Rules) -> tvm.transform.Pass:
+    """Run your rules alone to a fixed point, at every `opt_level`.
+
+    Args:
+        rules: `DFPatternCallback`s and `ExprMutator`s.
+    """
+    return _with_rules("ApplyRules", rules, lambda mod, _: mod, opt_level=0)
 
 
 def PrepareInference() -> tvm.transform.Pass:
@@ -56,9 +75,18 @@ def FoldScales() -> tvm.transform.Pass:
     return _pass("FoldScales", Rewrites(rules=(*scales.RULES, PoolBeforePointwise)).run)
 
 
-def _pass(
-    name: str, run: Callable[[tvm.IRModule, Counter[str]], tvm.IRModule], **options: int
-) -> tvm.transform.Pass:
+def _with_rules(name: str, rules: Rules, ours: _Run, **options: int) -> tvm.transform.Pass:
+    """Passes that are given the same `UserRules` share the one turn of a `rewrite_once` rule."""
+    given = rules if isinstance(rules, UserRules) else UserRules(rules)
+
+    def run(mod: tvm.IRModule, counts: Counter[str]) -> tvm.IRModule:
+        own = given if given is rules else UserRules(given.rules)
+        return own.settle(mod, counts, lambda mod: ours(mod, counts))
+
+    return _pass(name, run, **options)
+
+
+def _pass(name: str, run: _Run, **options: int) -> tvm.transform.Pass:
     def counted(mod: tvm.IRModule) -> tvm.IRModule:
         counts: Counter[str] = Counter()
         mod = run(mod, counts)
@@ -68,13 +96,13 @@ def _pass(
     return module_pass(name, counted, **options)
 
 
-def _simplify(mod: tvm.IRModule, counts: Counter[str]) -> tvm.IRModule:
-    disabled = {str(name) for name in tvm.transform.PassContext.current().disabled_pass}
-    no_ops = () if PREFIX + "EliminateNoOps" in disabled else NO_OPS
+def _simplify(mod: tvm.IRModule, counts: Counter[str], keep_weights: bool) -> tvm.IRModule:
+    no_ops = () if is_disabled("EliminateNoOps") else NO_OPS
+    neutral = arithmetic.DropNeutralScalar if keep_weights else arithmetic.DropNeutralOperand
     rewrites = Rewrites(
-        rules=(*no_ops, *arithmetic.RULES),
-        fold_constants=PREFIX + "FoldConstants" not in disabled,
-        share_constants=PREFIX + "DeduplicateConstants" not in disabled,
+        rules=(*no_ops, neutral, *arithmetic.RULES),
+        fold_constants=not is_disabled("FoldConstants"),
+        share_constants=not is_disabled("DeduplicateConstants"),
         share_subexpressions=True,
     )
     return rewrites.run(mod, counts)

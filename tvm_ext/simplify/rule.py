@@ -1,8 +1,7 @@
-"""Local rewrites as `DFPatternCallback`s, and matching their patterns against terms.
+"""Our local rewrites, as `DFPatternCallback`s.
 
-TVM's rewriter walks the graph and infers its types once per callback, and its matcher indexes
-everything upstream of each candidate. A rule works there too, but our passes look it up by the
-operator at its root and match its pattern here.
+TVM's rewriter walks the graph and infers its types once per callback. A rule works there too, but
+our passes look it up by the operator at its root, and match its pattern against terms.
 """
 
 import functools
@@ -14,11 +13,9 @@ import tvm
 from tvm import relay
 from tvm.relay import dataflow_pattern as patterns
 
-from tvm_ext.ir.graph import Graph, Kind, Node
+from tvm_ext.ir.graph import Graph, Node
+from tvm_ext.simplify.patterns import Pattern, Root
 from tvm_ext.simplify.terms import Term, to_relay
-
-Root = str | Kind  # an operator's name, or the kind of any other term
-Matcher = Callable[[Term], bool]
 
 
 class Rule(patterns.DFPatternCallback):
@@ -38,7 +35,7 @@ class Rule(patterns.DFPatternCallback):
         raise NotImplementedError
 
     def apply(self, term: Term) -> Term | None:
-        if not self._matcher(term) or (self.needs_static_shapes and not term.is_static):
+        if not self.compiled.match(term, {}) or (self.needs_static_shapes and not term.is_static):
             return None
         return self.replace(term)
 
@@ -52,8 +49,8 @@ class Rule(patterns.DFPatternCallback):
         return to_relay(self.apply(root) or root)
 
     @cached_property
-    def _matcher(self) -> Matcher:
-        return _compile(self.pattern)
+    def compiled(self) -> Pattern:
+        return Pattern.of(self.pattern)
 
 
 def call_of(ops: str | Iterable[str], *arguments: patterns.DFPattern) -> patterns.DFPattern:
@@ -69,43 +66,6 @@ def by_root(rule_types: tuple[Callable[[], Rule], ...]) -> dict[Root, list[Rule]
     index: dict[Root, list[Rule]] = {}
     for rule_type in rule_types:
         rule = rule_type()
-        for root in dict.fromkeys(_roots(rule.pattern)):
+        for root in dict.fromkeys(rule.compiled.roots() or ()):
             index.setdefault(root, []).append(rule)
     return index
-
-
-def _roots(pattern: patterns.DFPattern) -> list[Root]:
-    if isinstance(pattern, patterns.AltPattern):
-        return _roots(pattern.left) + _roots(pattern.right)
-    if isinstance(pattern, patterns.CallPattern):
-        return _roots(pattern.op)
-    if isinstance(pattern, patterns.ExprPattern):
-        return [str(pattern.expr.name)]
-    return [_KINDS[type(pattern)]]
-
-
-def _compile(pattern: patterns.DFPattern) -> Matcher:
-    if isinstance(pattern, patterns.WildcardPattern):
-        return lambda _: True
-    if isinstance(pattern, patterns.AltPattern):
-        left, right = _compile(pattern.left), _compile(pattern.right)
-        return lambda term: left(term) or right(term)
-    roots = frozenset(_roots(pattern))
-    if isinstance(pattern, patterns.TupleGetItemPattern):
-        source, index = _compile(pattern.tuple), pattern.index
-        return lambda term: (
-            term.kind is Kind.ITEM and source(term.inputs[0]) and index in (-1, term.index)
-        )
-    arguments = pattern.args if isinstance(pattern, patterns.CallPattern) else None
-    parts = [_compile(argument) for argument in arguments or ()]
-    return lambda term: (
-        (term.op or term.kind) in roots
-        and all(part(source) for part, source in zip(parts, term.inputs, strict=False))
-    )
-
-
-_KINDS = {
-    patterns.ConstantPattern: Kind.CONSTANT,
-    patterns.TuplePattern: Kind.TUPLE,
-    patterns.TupleGetItemPattern: Kind.ITEM,
-}
