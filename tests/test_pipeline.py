@@ -161,7 +161,10 @@ def test_dynamic_shapes_are_sent_to_the_vm():
         ({"target": "llvm -mcpu=haswel"}, 'unknown CPU "haswel".*haswell'),
         ({"target": "lvm"}, 'cannot use the target "lvm"'),
         ({"target": "llvm -mtriple=z80-none"}, "cannot generate code.*aarch64"),
-        ({"mod_name": "my model"}, "mod_name"),
+        ({"mod_name": 3}, "mod_name"),
+        ({"target": []}, "list of targets is empty"),
+        ({"target": ["llvm", "llvm -mcpu=haswel"]}, 'unknown CPU "haswel"'),
+        ({"ir_mod": tvm.IRModule()}, "two names for one argument"),
         ({"mod": "model.onnx"}, "tvm_ext.load"),
     ],
 )

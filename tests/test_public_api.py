@@ -16,12 +16,13 @@ PUBLIC = {
             "(a, b, *, params=None, inputs=None, rtol=0.001, atol=0.0001, seed=0)"
         ),
         "build": (
-            "(mod, target=None, *, params=None, backends=(), records=None, "
-            "memory_limit_bytes=None, executor=None, runtime=None, "
-            "mod_name='default')"
+            "(mod=None, target=None, target_host=None, executor=None, runtime=None, "
+            "workspace_memory_pools=None, constant_memory_pools=None, params=None, "
+            "mod_name='default', *, ir_mod=None, backends=(), records=None, "
+            "memory_limit_bytes=None, rules=())"
         ),
         "load": ("(path, *, shapes=None, signature=None)"),
-        "optimize": ("(mod, target=None, *, params=None, backends=(), records=None)"),
+        "optimize": ("(mod, target=None, *, params=None, backends=(), records=None, rules=())"),
         "transform": None,
         "tune": (
             "(mod, target=None, *, params=None, records, seconds=300, rpc=None, "
@@ -38,7 +39,15 @@ PUBLIC = {
         "Operator": ("(op, layer, work)"),
         "Partition": ("(targets, *, connected=False, cost=None, mod_name='default')"),
         "Region": ("(target, operators, input_bytes, output_bytes)"),
-        "Simplify": ("()"),
+        "Simplify": ("(*, rules=(), keep_weights=False)"),
+        "ApplyRules": ("(rules)"),
+        "ClaimOperators": ("(targets)"),
+        "FoldScales": ("()"),
+        "KeepCustomized": ("(target=None, *, records=True)"),
+        "LowerQuantized": ("()"),
+        "PackLayouts": ("(block=None)"),
+        "PrepareInference": ("()"),
+        "ReleaseCustomized": ("(target=None)"),
         "SinkLayoutTransforms": ("()"),
         "TransferCost": (
             "(*, launch_seconds=1e-05, bytes_per_second=4000000000.0, "

@@ -1,26 +1,28 @@
 """The order of the stages, and nothing else."""
 
 import os
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tvm
+from tvm import relay
 from tvm.relay.backend import Executor, Runtime
 from tvm.relay.backend.executor_factory import ExecutorFactoryModule
 from tvm.target import Target
 
 from tvm_ext.codegen import build_with_stock, compile_library, reason_for_stock_build
+from tvm_ext.customization import KeepCustomized, ReleaseCustomized, is_graph_tuned
 from tvm_ext.ir.depth import require_compilable_depth, require_rewritable_depth
 from tvm_ext.ir.modules import Arrays, as_module, bind
-from tvm_ext.ir.passes import PREFIX, typed
-from tvm_ext.ir.static import obstacle_to_graph_executor
+from tvm_ext.ir.passes import PREFIX
+from tvm_ext.ir.static import is_placed_on_devices, obstacle_to_graph_executor
 from tvm_ext.kernels import Chooser, Cpu, SelectKernels
 from tvm_ext.layout import PackLayouts
-from tvm_ext.partition import Partition
+from tvm_ext.partition import ClaimOperators, Partition
 from tvm_ext.quantized import LowerQuantized
-from tvm_ext.simplify import FoldScales, PrepareInference, Simplify
+from tvm_ext.simplify import ApplyRules, FoldScales, PrepareInference, Simplify, UserRule, UserRules
 from tvm_ext.support import stock
+from tvm_ext.support.devices import Targets, resolve_targets
 from tvm_ext.support.errors import Error, explained
 from tvm_ext.support.heap import release_dead_weights
 from tvm_ext.support.target import resolve_target
@@ -31,11 +33,12 @@ Records = str | os.PathLike[str] | None
 
 def optimize(
     mod: tvm.IRModule,
-    target: Target | str | None = None,
+    target: Targets = None,
     *,
     params: Arrays | None = None,
     backends: Sequence[str] = (),
     records: Records = None,
+    rules: Iterable[UserRule] = (),
 ) -> tvm.IRModule:
     """The module with its weights bound, simplified, partitioned and in packed layouts.
 
@@ -44,50 +47,70 @@ def optimize(
 
     Args:
         mod: A Relay module or function. It is not changed.
-        target: A TVM target. The default is the current one, or else this machine's CPU.
+        target: A TVM target, or a list or dict of them. The default is the current one, or else
+            this machine's CPU.
         params: Weights by name, as NumPy or TVM arrays.
         backends: Names of back ends to offload to, such as "dnnl". The first has priority.
         records: A file that `tune` wrote.
+        rules: Your `DFPatternCallback`s and `ExprMutator`s, to run to a fixed point with ours.
     """
-    target, mod = resolve_target(target), _bound(mod, params)
-    cpu, _ = read_choices(records, mod, target)
-    return _optimize(mod, target, cpu, backends, "default")
+    targets, mod = resolve_targets(target), _bound(mod, params)
+    cpu, _ = read_choices(records, mod, targets[0])
+    as_written = _reason_to_keep_graph(mod, targets) is not None
+    mod = _optimize(mod, targets[0], cpu, backends, rules=rules, as_written=as_written)
+    return _run("Release", [ReleaseCustomized(targets[0])], mod)
 
 
 def build(
-    mod: tvm.IRModule,
-    target: Target | str | None = None,
-    *,
+    mod: tvm.IRModule | None = None,
+    target: Targets = None,
+    target_host: Target | str | None = None,
+    executor: Executor | None = None,
+    runtime: Runtime | None = None,
+    workspace_memory_pools: tvm.WorkspaceMemoryPools | None = None,
+    constant_memory_pools: tvm.ConstantMemoryPools | None = None,
     params: Arrays | None = None,
+    mod_name: str = "default",
+    *,
+    ir_mod: tvm.IRModule | None = None,
     backends: Sequence[str] = (),
     records: Records = None,
     memory_limit_bytes: int | None = None,
-    executor: Executor | None = None,
-    runtime: Runtime | None = None,
-    mod_name: str = "default",
+    rules: Iterable[UserRule] = (),
 ) -> ExecutorFactoryModule:
     """Compile a module, as `relay.build` does, under the surrounding `PassContext`.
 
     Args:
         mod: A Relay module or function. It is not changed.
-        target: A TVM target. The default is the current one, or else this machine's CPU.
+        target: A TVM target, or a list or dict of them. The default is the current one, or else
+            this machine's CPU.
+        target_host: As for `relay.build`.
+        executor: As for `relay.build`. The default is the graph executor.
+        runtime: As for `relay.build`. The default is the C++ runtime.
+        workspace_memory_pools: As for `relay.build`. Only the AOT executor uses them.
+        constant_memory_pools: The same for constants.
         params: Weights by name, as NumPy or TVM arrays.
+        mod_name: The model's name in the library, and part of its C names.
+        ir_mod: `relay.build`'s name for `mod`.
         backends: Names of back ends to offload to, such as "dnnl". The first has priority.
         records: A file that `tune` wrote.
         memory_limit_bytes: Raise `Error` if the working memory would be larger.
-        executor: As for `relay.build`. The default is the graph executor.
-        runtime: As for `relay.build`. The default is the C++ runtime.
-        mod_name: The model's name in the library, and part of its C names.
+        rules: Your `DFPatternCallback`s and `ExprMutator`s, to run to a fixed point with ours.
     """
-    target = resolve_target(target)
+    if mod is not None and ir_mod is not None:
+        raise Error("mod and ir_mod are two names for one argument. Give one of them.")
+    if not isinstance(mod_name, str):
+        raise Error(f'mod_name is {mod_name!r}. Give a name, as in mod_name="detector".')
+    targets = resolve_targets(target, target_host)
+    target, source = targets[0], as_module(ir_mod if mod is None else mod)
     executor = Executor("graph") if executor is None else executor
     runtime = Runtime("cpp") if runtime is None else runtime
-    if not re.fullmatch(r"\w+", mod_name, re.ASCII):
-        raise Error(f'mod_name "{mod_name}" becomes part of C names. Use letters, digits and "_".')
-    source = as_module(mod)
     mod = _bound(source, params)
     cpu, tuned = read_choices(records, mod, target)
-    mod = _optimize(mod, target, cpu, backends, mod_name)
+    kept = _reason_to_keep_graph(mod, targets)
+    mod = _optimize(
+        mod, target, cpu, backends, mod_name, rules, as_written=bool(kept), keep_weights=True
+    )
     require_compilable_depth(mod)
     obstacle = obstacle_to_graph_executor(mod)
     if obstacle and executor.name == "graph":
@@ -103,8 +126,16 @@ def build(
         "memory_limit_bytes": memory_limit_bytes,
     }
     with explained(f"cannot compile for {target}", "Check that TVM supports the operator there."):
-        if reason := reason_for_stock_build(cpu is not None, executor, runtime):
-            return build_with_stock(mod, target, reason, **options)
+        if reason := reason_for_stock_build(target, cpu is not None, executor, runtime, kept):
+            return build_with_stock(
+                _run("Release", [ReleaseCustomized(target)], mod),
+                targets,
+                reason,
+                alters_layouts=is_graph_tuned(),
+                workspace_memory_pools=workspace_memory_pools,
+                constant_memory_pools=constant_memory_pools,
+                **options,
+            )
         assert cpu is not None
         release_dead_weights()
         mod = _run("Kernels", [SelectKernels(cpu, tuned.choose)], mod)
@@ -145,7 +176,7 @@ def tune(
             selected = _run("Kernels", [SelectKernels(cpu, choose)], optimized)
             return compile_library(selected, resolved)
 
-    stages = Stages(lambda cpu: _optimize(mod, resolved, cpu, (), "default"), compile_with)
+    stages = Stages(lambda cpu: _optimize(mod, resolved, cpu, (), keep_weights=True), compile_with)
     return tuner.run(mod, stages)
 
 
@@ -153,20 +184,43 @@ def _bound(mod: tvm.IRModule, params: Arrays | None) -> tvm.IRModule:
     mod = as_module(mod)
     require_rewritable_depth(mod)
     with explained("the module's types do not agree", "Check it with relay.transform.InferType."):
-        return typed(bind(mod, params))
+        return relay.transform.InferType()(bind(mod, params))  # a user's pass may leave stale types
+
+
+def _reason_to_keep_graph(mod: tvm.IRModule, targets: Sequence[Target]) -> str | None:
+    """What TVM has to find in the graph as it was written."""
+    if len(targets) > 1 or is_placed_on_devices(mod):
+        return "several targets or devices"
+    return "the records of AutoTVM's graph tuner" if is_graph_tuned() else None
 
 
 def _optimize(
-    mod: tvm.IRModule, target: Target, cpu: Cpu | None, backends: Sequence[str], mod_name: str
+    mod: tvm.IRModule,
+    target: Target,
+    cpu: Cpu | None,
+    backends: Sequence[str],
+    mod_name: str = "default",
+    rules: Iterable[UserRule] = (),
+    *,
+    as_written: bool = False,
+    keep_weights: bool = False,
 ) -> tvm.IRModule:
-    stages = [PrepareInference(), Simplify(), FoldScales()]
+    backends = [backends] if isinstance(backends, str) else backends
+    yours, simplify = UserRules(rules), Simplify(keep_weights=keep_weights)
+    with_yours = Simplify(rules=yours, keep_weights=keep_weights)
+    keep_hooked = KeepCustomized(target, records=False)
+    stages = [ApplyRules(yours)] if yours.rules else []
     if backends:
-        stages.append(
-            Partition([backends] if isinstance(backends, str) else backends, mod_name=mod_name)
-        )
-    stages += [LowerQuantized(), Simplify()]
-    if cpu:
-        stages += [PackLayouts(cpu.lanes), Simplify()]
+        stages.append(ClaimOperators(backends))
+    if not as_written:
+        stages += [keep_hooked, PrepareInference(), with_yours, FoldScales()]
+        stages += [with_yours] if yours.rules else []
+    if backends:
+        stages.append(Partition(backends, mod_name=mod_name))
+    stages += [KeepCustomized(target, records=not as_written), LowerQuantized()]
+    if not as_written:
+        stages += [keep_hooked, simplify]
+        stages += [PackLayouts(cpu.lanes), simplify] if cpu else []
     with target:  # back ends compile their host code for it
         return _run("Optimize", stages, mod)
 

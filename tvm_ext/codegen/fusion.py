@@ -7,24 +7,23 @@ import tvm
 from tvm import relay
 
 from tvm_ext.codegen.fusion_limit import with_fusion_limit
+from tvm_ext.codegen.widening import widened
 from tvm_ext.ir import kernel_call
 from tvm_ext.ir.aliases import is_join
-from tvm_ext.ir.convolutions import read_convolution, read_matrix_product
 from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, with_body
+from tvm_ext.ir.kept import Kept
 from tvm_ext.ir.kernel_call import left_to_tvm, reason_for_tvm
 from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.passes import rewrite_functions, typed
 from tvm_ext.memory.program import ALIGNMENT
-from tvm_ext.support.target import triple
 
 _NOT_SELECTED = "SelectKernels is off, by disabled_pass or an opt_level below 2"
 _SEALED = "the module has it inside a primitive or composite function"
-_WIDENS = "it widens the operands of an 8-bit product that is TVM's"
 
 
 @dataclass(frozen=True)
 class Fused:
-    """The stock operators as one function, cut open at kernel calls and external calls.
+    """The stock operators as one function, cut open at kernel, kept and external calls.
 
     Its parameters are the model's inputs and then the results of `finished`. Its result is a
     tuple of the model's result and then each argument of `finished` that is no constant.
@@ -51,18 +50,18 @@ def fuse(mod: tvm.IRModule, target: tvm.target.Target) -> Fused:
     finished: list[Node] = []
     results: list[relay.Var] = []
     arguments: list[relay.Expr] = []
-    is_x86 = "x86" in triple(target)
 
     def cut(node: Node, inputs: list[relay.Expr]) -> relay.Expr | None:
         if node.kind is not Kind.CALL:
             return None
-        if node.op == kernel_call.OP or (node.op is None and "Compiler" in callee(mod, node).attrs):
+        is_external = node.op is None and "Compiler" in callee(mod, node).attrs
+        if node.op == kernel_call.OP or is_external or Kept.of(node):
             finished.append(node)
             results.append(relay.Var(f"result_{len(results)}", node.expr.checked_type))
             pairs = zip(node.inputs, inputs, strict=True)
             arguments.extend(new for old, new in pairs if old.kind is not Kind.CONSTANT)
             return results[-1]
-        return _prepare(mod, node, inputs, is_x86)
+        return _prepare(mod, node, inputs, target)
 
     main = mod["main"]
     body = relay.Tuple([rewrite(Graph.of(main.body), cut), *arguments])
@@ -98,7 +97,7 @@ def _fusion_level() -> int:
 
 
 def _prepare(
-    mod: tvm.IRModule, call: Node, inputs: list[relay.Expr], is_x86: bool
+    mod: tvm.IRModule, call: Node, inputs: list[relay.Expr], target: tvm.target.Target
 ) -> relay.Expr | None:
     if call.op is None:
         function = callee(mod, call)
@@ -108,21 +107,12 @@ def _prepare(
         return relay.bind(function.body, dict(zip(function.params, inputs, strict=True)))
     if call.op == "on_device":
         return inputs[0]
-    if is_x86 and _is_8_bit_product(call):
-        # Stock's 8-bit x86 kernels saturate on AVX2, and abort LLVM 22 on VNNI.
-        return call.with_inputs([left_to_tvm(relay.cast(x, "int16"), _WIDENS) for x in inputs])
+    if (wide := widened(call, inputs, target)) is not None:
+        return wide
     if is_join(call) and call.inputs[0].kind is Kind.TUPLE and _has_aligned_pieces(call):
         stop = relay.annotation.stop_fusion
         return stop(call.with_inputs([relay.Tuple([stop(piece) for piece in inputs[0].fields])]))
     return None
-
-
-def _is_8_bit_product(call: Node) -> bool:
-    """A quantized one has further inputs, and weights packed for 8-bit instructions a 7th axis."""
-    narrow = [getattr(source.type, "dtype", "") in ("int8", "uint8") for source in call.inputs]
-    if narrow != [True, True] or not (read_convolution(call) or read_matrix_product(call)):
-        return False
-    return call.tensor.dtype == "int32" and len(call.inputs[1].shape) < 7
 
 
 def _has_aligned_pieces(join: Node) -> bool:

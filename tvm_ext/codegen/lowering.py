@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import zlib
 from collections.abc import Iterator, Sequence
@@ -15,10 +16,15 @@ from tvm.relay.backend import te_compiler
 from tvm_ext.codegen.bodies import Body, with_shapes
 from tvm_ext.codegen.fusion import callee, fuse
 from tvm_ext.codegen.fusion_limit import is_injective
+from tvm_ext.codegen.kept_calls import optimized, without_records
+from tvm_ext.codegen.lower_passes import with_users_passes
 from tvm_ext.codegen.origin import Origin
 from tvm_ext.ir import kernel_call
 from tvm_ext.ir.aliases import is_join, view_offsets
+from tvm_ext.ir.composites import operators
 from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, Type, address, read_type
+from tvm_ext.ir.kept import Kept
+from tvm_ext.ir.passes import is_disabled
 from tvm_ext.memory.program import Compute, Join, Operation, Program, View
 from tvm_ext.support.errors import Error, explained
 from tvm_ext.support.text import UniqueNames
@@ -71,8 +77,10 @@ class _Reader:
         self.origins: dict[str, Origin] = {}
         self._names = UniqueNames()
         self._weights_by_checksum: dict[tuple, list[tuple[int, np.ndarray]]] = {}
-        self._our_kernels: dict[str, Body] = {}
-        self._stock_kernels: dict[int, list[_StockKernel]] = {}  # by structural hash
+        self._shares_weights = not is_disabled("DeduplicateConstants")
+        self._our_kernels: dict[str, tuple[Body, bool]] = {}  # and whether it is as we wrote it
+        self._kept: Origin | None = None  # of the kept call that is being read
+        self._stock_kernels: dict[tuple[int, bool], list[_StockKernel]] = {}  # by hash, if kept
 
     def read(self) -> Lowered:
         fused = self.fused
@@ -86,7 +94,11 @@ class _Reader:
             values = (
                 self._weight(n) if n.kind is Kind.CONSTANT else next(arguments) for n in call.inputs
             )
-            self._finished_call(call, tuple(flatten(tuple(values))), tuple(flatten(result)))
+            if (kept := Kept.of(call)) is None:
+                self._finished_call(call, tuple(flatten(tuple(values))), tuple(flatten(result)))
+            else:
+                varying = [next(arguments) for n in call.inputs if n.kind is not Kind.CONSTANT]
+                self._kept_call(call, kept, varying, result)
         outputs = tuple(flatten(results[0]))
         program = Program(
             sizes=tuple(tensor.size_bytes for tensor in self.types),
@@ -119,7 +131,8 @@ class _Reader:
         raw = constant.value.reshape(-1).view(np.uint8)
         similar = self._weights_by_checksum.setdefault((tensor_type, zlib.crc32(raw.data)), [])
         for tensor, other in similar:
-            if np.array_equal(raw, other):
+            is_one_array = raw.ctypes.data == other.ctypes.data
+            if is_one_array or (self._shares_weights and np.array_equal(raw, other)):
                 return tensor
         tensor = self._tensor(tensor_type)
         self.weights[tensor] = data
@@ -168,7 +181,9 @@ class _Reader:
             return self._read_graph(graph, function, inputs)
         wish = "_".join(["fused", *(inner.op or "call" for inner in calls)])
         layers = (inner.layer for inner in calls)
-        name = self._name(wish, Origin.of(layers, "tvm", self.fused.reason_for(calls)))
+        name = self._name(
+            wish, self._kept or Origin.of(layers, "tvm", self.fused.reason_for(calls))
+        )
         arguments, result = list(flatten(inputs)), self._new(call.type)
         results = tuple(flatten(result))
         kernel = self._stock_kernel(name, function, calls, arguments, results)
@@ -184,15 +199,20 @@ class _Reader:
         arguments: list[int],
         results: tuple[int, ...],
     ) -> _StockKernel:
-        similar = self._stock_kernels.setdefault(tvm.ir.structural_hash(function), [])
+        similar = self._stock_kernels.setdefault(
+            (tvm.ir.structural_hash(function), bool(self._kept)), []
+        )
         for kernel in similar:
             if tvm.ir.structural_equal(kernel.function, function):
                 return kernel
-        operators = ", ".join(dict.fromkeys(str(call.op) for call in calls))
+        names = ", ".join(dict.fromkeys(str(call.op) for call in calls))
         layers = "".join(f' (layer "{layer}")' for layer in self.origins[name].layers[:1])
-        with explained(
-            f"TVM cannot compile {operators}{layers} for {self.target}",
-            "Replace the operator, or give it a layout and type that TVM implements.",
+        with (
+            explained(
+                f"TVM cannot compile {names}{layers} for {self.target}",
+                "Replace the operator, or give it a layout and type that TVM implements.",
+            ),
+            contextlib.nullcontext() if self._kept else without_records(),
         ):
             lowered = _lower_with_te(function, self.target)
         shapes = [self.types[tensor].shape for tensor in (*arguments, *results)]
@@ -210,15 +230,27 @@ class _Reader:
             kernel = kernel_call.KernelCall.of(call)
             name = self._name(kernel.name, Origin.of(kernel.layers or [call.layer]))
             if kernel.name not in self._our_kernels:
-                self._our_kernels[kernel.name] = Body.of(name, kernel.function)
-            self._compute(
-                name, self._our_kernels[kernel.name], inputs, results, kernel.overwritable
-            )
+                function = with_users_passes(kernel.function)
+                self._our_kernels[kernel.name] = (
+                    Body.of(name, function),
+                    function is kernel.function,
+                )
+            body, is_as_written = self._our_kernels[kernel.name]
+            self._compute(name, body, inputs, results, kernel.overwritable if is_as_written else ())
         else:
             region = callee(self.mod, call)
             name = self._name(str(region.attrs["global_symbol"]), Origin.of_region(region))
             self.callees[name] = region
             self.operations.append(Compute(name, inputs, results, external=True))
+
+    def _kept_call(self, call: Node, kept: Kept, inputs: list[Value], result: Value) -> None:
+        self._kept = origin = Origin.of((n.layer for n in operators(call)), "tvm", kept.reason)
+        with explained(f"TVM cannot compile {kept.reason}", "Check that relay.build can."):
+            function = optimized(call, kept, self.target)
+        made = self._read_graph(Graph(function.body), function, inputs)
+        self._kept = None
+        for source, view in zip(flatten(made), flatten(result), strict=True):
+            self.operations.append(View(self._name("kept", origin), source, 0, view))
 
     def _compute(
         self,

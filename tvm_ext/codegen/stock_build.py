@@ -1,4 +1,4 @@
-"""The last stage where ours does not apply: other targets, the AOT executor and the C runtime."""
+"""The last stage where ours does not apply: other targets, devices, executors and runtimes."""
 
 import json
 from typing import Any
@@ -13,16 +13,23 @@ from tvm_ext.codegen.origin import Origin
 from tvm_ext.ir.graph import Graph
 from tvm_ext.ir.passes import rewrite_functions
 from tvm_ext.support import findings, stock
+from tvm_ext.support.devices import has_foreign_host
 from tvm_ext.support.errors import Error
 from tvm_ext.support.registration import USMP_ALGORITHM
 
 
 def reason_for_stock_build(
-    is_known_cpu: bool, executor: relay.backend.Executor, runtime: relay.backend.Runtime
+    target: tvm.target.Target,
+    is_known_cpu: bool,
+    executor: relay.backend.Executor,
+    runtime: relay.backend.Runtime,
+    other: str | None = None,
 ) -> str | None:
     """Why our last stage cannot serve, if it cannot."""
     obstacles = {
+        other: other is not None,
         "this target": not is_known_cpu,
+        "this target_host": has_foreign_host(target),
         f"the {executor.name} executor": executor.name != "graph",
         f"the {runtime.name} runtime": runtime.name != "cpp",
         "link-params": "link-params" in executor and executor["link-params"],
@@ -33,26 +40,20 @@ def reason_for_stock_build(
 
 def build_with_stock(
     mod: tvm.IRModule,
-    target: tvm.target.Target,
+    targets: list[tvm.target.Target],
     reason: str,
     *,
+    alters_layouts: bool,
     memory_limit_bytes: int | None,
     **options: Any,
 ) -> ExecutorFactoryModule:
     """`relay.build` with the caller's settings, less the passes that are known to be wrong."""
-    outer = tvm.transform.PassContext.current()
-    config = {**stock.SAFE_CONFIG, **dict(outer.config.items())}
-    if "tir.usmp.algorithm" not in config:  # it matters only where USMP is on
-        config.setdefault("tir.usmp.custom_algorithm", USMP_ALGORITHM)
-    # The caller's instruments stay outside: entering a second context would reset them.
-    inner = tvm.transform.PassContext(
-        opt_level=outer.opt_level,
-        required_pass=list(outer.required_pass),
-        disabled_pass=[*outer.disabled_pass, *stock.UNSAFE_PASSES],
-        config=config,
-    )
+    given = tvm.transform.PassContext.current().config
+    has_algorithm = any(f"tir.usmp.{key}" in given for key in ("algorithm", "custom_algorithm"))
+    config = {} if has_algorithm else {"tir.usmp.custom_algorithm": USMP_ALGORITHM}  # if USMP is on
+    inner = stock.safe_context(config, allow=stock.LAYOUT_PASSES if alters_layouts else ())
     with stock.quiet_and_offline(), inner:
-        library = relay.build(rewrite_functions(mod, with_fusion_limit), target, **options)
+        library = stock.build(rewrite_functions(mod, with_fusion_limit), targets, **options)
     findings.publish("kernels", _kernels(library, mod, reason))
     if memory_limit_bytes is not None:
         sizes = library.function_metadata["__tvm_main__"].workspace_sizes
@@ -62,8 +63,11 @@ def build_with_stock(
                 f"{memory_limit_bytes:,}. Raise the limit, or use the graph executor on a CPU, "
                 "where tensors share one arena."
             )
+    is_one_cpu = (
+        len(targets) == 1 and targets[0].kind.name == "llvm" and not has_foreign_host(targets[0])
+    )
     has_graph = isinstance(library, GraphExecutorFactoryModule)
-    return stamped(library, target) if has_graph and target.kind.name == "llvm" else library
+    return stamped(library, targets[0]) if has_graph and is_one_cpu else library
 
 
 def _kernels(library: ExecutorFactoryModule, mod: tvm.IRModule, reason: str) -> list[dict]:

@@ -1,4 +1,4 @@
-"""Telling the modules that the graph executor can run from those that need the VM."""
+"""Telling the modules that the graph executor can run from those that need the VM, or devices."""
 
 import tvm
 from tvm import relay
@@ -13,8 +13,10 @@ from tvm_ext.ir.graph import (
     is_static,
     read_type,
 )
+from tvm_ext.ir.passes import open_functions
 
 _STANDALONE = "only a standalone library (--standalone, build_standalone) takes that"
+_CPU = tvm.cpu().device_type
 
 
 def obstacle_to_graph_executor(mod: tvm.IRModule) -> str | None:
@@ -44,3 +46,19 @@ def obstacle_to_planning(mod: tvm.IRModule) -> str | None:
             if not (isinstance(function, relay.Function) and is_sealed(function)):
                 return "it calls another Relay function"
     return None
+
+
+def is_placed_on_devices(mod: tvm.IRModule) -> bool:
+    """Whether the module copies between devices, or names one other than the first CPU."""
+
+    def is_elsewhere(device: tvm.target.VirtualDevice) -> bool:
+        is_first_cpu = device.device_type_int <= _CPU and device.virtual_device_id <= 0
+        return not is_first_cpu or device.memory_scope not in ("", "global")
+
+    for _, function in open_functions(mod):
+        graph = Graph.of(function.body)
+        devices = [part.virtual_device_ for part in (function, *function.params)]
+        devices += [call.expr.attrs.virtual_device for call in graph.calls("on_device")]
+        if graph.calls("device_copy") or any(map(is_elsewhere, devices)):
+            return True
+    return False

@@ -61,6 +61,10 @@ def register_layout_rule(
         return _relation(op, axis_attrs, layout_attr, plain_inputs, packed)
 
 
+def has_own_rule(op_name: str) -> bool:
+    return op_name in RULES and RULES[op_name].family == OWN_FAMILY
+
+
 def _relation(
     op: Operation, axis_attrs: list[str], layout_attr: str | None, plain: list[int], packed: bool
 ) -> Relation | Refusal:

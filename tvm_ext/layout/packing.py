@@ -22,10 +22,10 @@ def PackLayouts(block: int) -> tvm.transform.Pass:
     """
     if not isinstance(block, int) or block < 2:
         raise Error(f"cannot pack channels in blocks of {block!r}. Give the target's vector lanes.")
-    return graph_pass("PackLayouts", lambda graph: _pack(graph, block))
+    return graph_pass("PackLayouts", lambda graph: pack(graph, block))
 
 
-def _pack(graph: Graph, block: int) -> relay.Expr:
+def pack(graph: Graph, block: int) -> relay.Expr:
     if not graph.calls(*CONVOLUTIONS):
         return graph.result.expr
     flow = Dataflow(graph)

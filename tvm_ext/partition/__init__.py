@@ -2,11 +2,11 @@
 
 from tvm_ext.partition.cost import Operator, Region, TransferCost
 from tvm_ext.partition.inline import inline_regions
-from tvm_ext.partition.passes import AnnotateAndMerge, KeepSourceLayers, Partition
+from tvm_ext.partition.passes import AnnotateAndMerge, ClaimOperators, Partition
 
 __all__ = [
     "AnnotateAndMerge",
-    "KeepSourceLayers",
+    "ClaimOperators",
     "Operator",
     "Partition",
     "Region",

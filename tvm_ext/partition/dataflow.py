@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 from tvm import relay
 
+from tvm_ext.ir.composites import composite_name
 from tvm_ext.ir.graph import Graph, Kind, Node, address
 from tvm_ext.ir.lets import LetSubstitution, let_values
 from tvm_ext.ir.operators import is_stateful
-from tvm_ext.partition.inline import BEGIN, END, composite_name
+from tvm_ext.partition.inline import BEGIN, END
 from tvm_ext.partition.phases import Problem
 
 

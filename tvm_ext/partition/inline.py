@@ -1,11 +1,10 @@
 """Turning external and composite functions back into plain operators."""
 
-from collections.abc import Callable, Sequence
-
 import tvm
 from tvm import relay
 
-from tvm_ext.ir.graph import Graph, Kind, Node, address, is_sealed, same, with_body
+from tvm_ext.ir.composites import applied, attribute
+from tvm_ext.ir.graph import Graph, Kind, Node, is_sealed, same, with_body
 from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.passes import rewrite_functions, typed, with_functions
 
@@ -43,38 +42,3 @@ def inline_regions(mod: tvm.IRModule) -> tvm.IRModule:
         kept = {name: f for name, f in copy.functions.items() if name not in external}
         inlined = tvm.IRModule(kept, copy.type_definitions, copy.attrs, copy.global_infos)
     return typed(inlined)
-
-
-def applied(
-    function: relay.Function,
-    arguments: Sequence[relay.Expr],
-    rule: Callable[[Node, list[relay.Expr]], relay.Expr | None] = lambda *_: None,
-) -> relay.Expr:
-    """The function's body on these arguments, rewritten by `rule` on the way."""
-    bound = {address(var): value for var, value in zip(function.params, arguments, strict=True)}
-    return rewrite(
-        Graph(function.body),
-        lambda node, inputs: (
-            bound.get(address(node.expr)) if node.kind is Kind.VAR else rule(node, inputs)
-        ),
-    )
-
-
-def attribute(function: relay.Expr, key: str) -> str | None:
-    """A text attribute of what may be a Relay function."""
-    if not isinstance(function, relay.Function) or function.attrs is None:
-        return None
-    return str(function.attrs[key]) if key in function.attrs else None
-
-
-def composite_name(node: Node) -> str | None:
-    """The name of the composite function that a node calls, as in "my_npu.conv_relu"."""
-    is_function_call = node.kind is Kind.CALL and node.op is None
-    return attribute(node.expr.op, "Composite") if is_function_call else None
-
-
-def operators(node: Node) -> list[Node]:
-    """The operator calls that a node stands for: itself, or those in its composite function."""
-    if composite_name(node) is None:
-        return [node] if node.op else []
-    return [inner for call in Graph(node.expr.op.body).calls() for inner in operators(call)]

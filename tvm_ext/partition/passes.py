@@ -1,4 +1,4 @@
-"""The passes `Partition` and `AnnotateAndMerge`."""
+"""The passes `Partition`, `ClaimOperators` and `AnnotateAndMerge`."""
 
 import dataclasses
 import itertools
@@ -8,22 +8,23 @@ from collections.abc import Iterator, Sequence
 import tvm
 from tvm import relay
 
+from tvm_ext.ir.composites import composite_name, operators, revealed
 from tvm_ext.ir.graph import Graph, with_body
 from tvm_ext.ir.passes import (
-    PREFIX,
+    is_disabled,
     module_pass,
     open_functions,
     rewrite_functions,
     typed,
     with_functions,
 )
+from tvm_ext.partition.claims import with_claims
 from tvm_ext.partition.cost import Cost, TransferCost
 from tvm_ext.partition.dataflow import straightened
-from tvm_ext.partition.inline import operators
 from tvm_ext.partition.placement import Placement, Rules, place
 from tvm_ext.partition.regions import Region
 from tvm_ext.partition.rewrite import with_annotations, with_calls
-from tvm_ext.partition.targets import resolve, with_composites, with_source_layers
+from tvm_ext.partition.targets import resolve, with_composites
 from tvm_ext.support import findings
 from tvm_ext.support.errors import Error, explained
 
@@ -52,11 +53,12 @@ def Partition(
     rules = Rules(connected=connected, cost=TransferCost() if cost is True else cost or None)
 
     def run(mod: tvm.IRModule) -> tvm.IRModule:
+        mod = typed(rewrite_functions(mod, revealed))
         prepared, placements = _place_all(mod, names, rules)
         symbols = _symbols(placements, mod, mod_name)
         functions = {}
         for var, placement in placements.items():
-            if placement.regions:
+            if placement.regions or (placement.returned and _has_composites(mod[var])):
                 callees = {region: relay.GlobalVar(symbols[region]) for region in placement.regions}
                 for number, (region, callee) in enumerate(callees.items()):
                     functions[callee] = _external(region, symbols[region], number)
@@ -67,21 +69,22 @@ def Partition(
     return module_pass("Partition", run, opt_level=0)
 
 
-def KeepSourceLayers(targets: str | Sequence[str]) -> tvm.transform.Pass:
-    """Seal the layers that a target takes as the model's file has them. Bit-exact.
+def ClaimOperators(targets: str | Sequence[str]) -> tvm.transform.Pass:
+    """Match the back ends on the operators as they are written. `Partition` must follow. Bit-exact.
 
-        qnn.quantize(tanh(qnn.dequantize(x)))  ->  a composite function that knows it is a TANH
+        batch_norm(conv2d(x, w))  ->  fn[Composite="npu.conv_bn"](x, w)
 
-    It runs before simplification, which would blur the layers. `Partition` must follow.
+    The passes in between, which would fold the batch_norm away, see one opaque call.
+
+    Args:
+        targets: Names of back ends, as for `Partition`.
     """
     names = _names(targets)
 
     def run(mod: tvm.IRModule) -> tvm.IRModule:
-        if PREFIX + "Partition" in tvm.transform.PassContext.current().disabled_pass:
-            return mod
-        return with_source_layers(mod, resolve(names, mod))
+        return mod if is_disabled("Partition") else with_claims(mod, resolve(names, mod))
 
-    return module_pass("KeepSourceLayers", run, opt_level=0)
+    return module_pass("ClaimOperators", run, opt_level=0)
 
 
 def AnnotateAndMerge(targets: str | Sequence[str]) -> tvm.transform.Pass:
@@ -97,6 +100,7 @@ def AnnotateAndMerge(targets: str | Sequence[str]) -> tvm.transform.Pass:
     names = _names(targets)
 
     def run(mod: tvm.IRModule) -> tvm.IRModule:
+        mod = typed(rewrite_functions(mod, revealed))
         prepared, placements = _place_all(mod, names, Rules(connected=True, needs_input=True))
         functions = {
             var: with_body(prepared[var], with_annotations(placement))
@@ -124,6 +128,11 @@ def _place_all(
     targets = resolve(names, mod)
     mod = with_composites(typed(rewrite_functions(mod, straightened)), targets)
     return mod, {var: place(Graph.of(f.body), targets, rules) for var, f in open_functions(mod)}
+
+
+def _has_composites(function: relay.Function) -> bool:
+    """They become plain operators again when a target gives them back."""
+    return any(map(composite_name, Graph.of(function.body).calls()))
 
 
 def _symbols(

@@ -7,11 +7,11 @@ from functools import cached_property
 import tvm
 from tvm import relay
 
+from tvm_ext.ir.composites import operators
 from tvm_ext.ir.convolutions import read_convolution, read_matrix_product
 from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, address
 from tvm_ext.partition import cost
 from tvm_ext.partition.dataflow import leaves
-from tvm_ext.partition.inline import operators
 from tvm_ext.partition.targets import Target
 
 

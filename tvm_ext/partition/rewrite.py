@@ -6,9 +6,9 @@ from functools import partial
 from tvm import relay
 from tvm.relay.op.annotation import compiler_begin, compiler_end
 
+from tvm_ext.ir.composites import applied, composite_name
 from tvm_ext.ir.graph import Kind, Node
 from tvm_ext.ir.mutator import Mutator
-from tvm_ext.partition.inline import applied, composite_name
 from tvm_ext.partition.placement import Placement
 from tvm_ext.partition.regions import Region, assembled, tensors
 

@@ -1,7 +1,7 @@
 """What each target supports: by TVM's attributes and pattern tables, or by our own back ends."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import tvm
@@ -10,14 +10,12 @@ from tvm.relay.op.contrib.register import get_pattern_table
 
 from tvm_ext import backends
 from tvm_ext.backends.backend import Backend, Match, Unsupported
-from tvm_ext.ir.graph import Graph, Kind, Node, same, with_body
-from tvm_ext.ir.mutator import Mutator, rewrite
+from tvm_ext.ir.composites import Composite, composite_name, hidden, merged, revealed
+from tvm_ext.ir.graph import Graph, Node, same, with_body
 from tvm_ext.ir.passes import open_functions, rewrite_functions, typed, with_functions
 from tvm_ext.partition.dataflow import already_annotated
-from tvm_ext.partition.inline import applied, composite_name
 from tvm_ext.support.errors import Error, explained
 
-_HIDDEN = "tvm_ext_hidden.operator"
 _CHECK_REMEDY = "Make the check return False for what the back end cannot run."
 
 
@@ -116,11 +114,12 @@ class OwnTarget(Target):
         return self._merged(graph, matches)
 
     def _merged(self, graph: Graph, matches: Sequence[Match]) -> relay.Expr:
-        composites = [
-            _composite(m, {"Composite": f"{self.compiler}.{m.kind}"} | self._backend.options)
-            for m in matches
-        ]
-        return _Merging(composites).mutate(graph.result)
+        def composite(match: Match) -> Composite:
+            name = {"Composite": f"{self.compiler}.{match.kind}"}
+            attrs = {**name, **self._backend.options, **match.attrs}
+            return Composite.of(match.nodes, attrs, results=match.results, holds_constants=True)
+
+        return merged(graph, [composite(match) for match in matches])
 
     def _operator_refusal(self, node: Node, op: str) -> str | None:
         try:
@@ -134,34 +133,6 @@ class OwnTarget(Target):
 
     def review(self, region: Callable[[], relay.Function]) -> dict[int, str]:
         return self._backend.review(region)
-
-
-@dataclass(frozen=True, eq=False)
-class _Composite:
-    function: relay.Function
-    inputs: list[Node]
-    results: tuple[Node, ...]
-
-
-class _Merging(Mutator[relay.Expr]):
-    """Calls each composite in place of its results. It is a step between those and its inputs."""
-
-    def __init__(self, composites: Sequence[_Composite]) -> None:
-        super().__init__()
-        self._makers = {node: composite for composite in composites for node in composite.results}
-
-    def sources(self, step: Node | _Composite) -> Sequence[Node | _Composite]:
-        return [self._makers[step]] if step in self._makers else step.inputs
-
-    def rebuild(self, step: Node | _Composite, inputs: list[relay.Expr]) -> relay.Expr:
-        if isinstance(step, _Composite):
-            return relay.Call(step.function, inputs, span=step.results[-1].expr.span)
-        if step not in self._makers:
-            return step.with_inputs(inputs)
-        results = self._makers[step].results
-        if len(results) == 1:
-            return inputs[0]
-        return relay.TupleGetItem(inputs[0], results.index(step))
 
 
 def resolve(names: Sequence[str], mod: tvm.IRModule) -> list[Target]:
@@ -187,62 +158,25 @@ def _used(target: Target, mod: tvm.IRModule) -> bool:
 
 def with_composites(mod: tvm.IRModule, targets: Sequence[Target]) -> tvm.IRModule:
     """Merge each target's composites. None swallows an operator that an earlier target takes."""
-    hidden = False
+    has_hidden = False
     for rank, target in enumerate(targets):
         if target.has_composites:
-            visible = _hide(mod, [earlier for earlier in targets[:rank] if earlier.has_checks])
-            hidden |= visible is not mod
+            visible = typed(rewrite_functions(mod, partial(_hide, earlier=targets[:rank])))
+            has_hidden |= visible is not mod
             mod = target.merge_composites(visible)
-    return typed(rewrite_functions(mod, lambda graph: rewrite(graph, _reveal))) if hidden else mod
+    return typed(rewrite_functions(mod, revealed)) if has_hidden else mod
 
 
-def with_source_layers(mod: tvm.IRModule, targets: Sequence[Target]) -> tvm.IRModule:
-    """Another's target is asked about simplified operators, so no target after it takes any yet."""
-    for target in targets:
-        if not isinstance(target, OwnTarget):
-            break
-        mod = target.merge_source_layers(mod)
-    return mod
+def spoken_for(graph: Graph, targets: Sequence[Target]) -> list[Node]:
+    """The plain operators that these targets take, or that an earlier pass has annotated."""
+    annotated, checking = already_annotated(graph), [t for t in targets if t.has_checks]
+    return [
+        node
+        for node in graph.calls()
+        if node.op and (node in annotated or any(t.refusal(node) is None for t in checking))
+    ]
 
 
-def _hide(mod: tvm.IRModule, earlier: Sequence[Target]) -> tvm.IRModule:
+def _hide(graph: Graph, earlier: Sequence[Target]) -> relay.Expr:
     """Wrap the operators that are spoken for in functions, where no pattern sees them."""
-
-    def hide_in(graph: Graph) -> relay.Expr:
-        annotated = already_annotated(graph)
-
-        def rule(node: Node, inputs: list[relay.Expr]) -> relay.Expr | None:
-            if node.op and (node in annotated or any(t.refusal(node) is None for t in earlier)):
-                params = [relay.Var("hidden", source.expr.checked_type) for source in node.inputs]
-                attrs = {"Composite": _HIDDEN, "PartitionedFromPattern": ""}
-                return relay.Call(_function(params, node.with_inputs(params), attrs), inputs)
-            return None
-
-        return rewrite(graph, rule)
-
-    return typed(rewrite_functions(mod, hide_in))
-
-
-def _reveal(node: Node, inputs: list[relay.Expr]) -> relay.Expr | None:
-    return applied(node.expr.op, inputs) if composite_name(node) == _HIDDEN else None
-
-
-def _composite(match: Match, attrs: Mapping[str, Any]) -> _Composite:
-    """A function of the match's nodes that holds their constants."""
-    inner: dict[Node, relay.Expr] = {}
-    params: dict[Node, relay.Var] = {}
-    for node in match.nodes:
-        for source in node.inputs:
-            if source.kind is Kind.CONSTANT:
-                inner[source] = source.expr
-            elif source not in inner:
-                inner[source] = params[source] = relay.Var("input", source.expr.checked_type)
-        inner[node] = node.with_inputs([inner[source] for source in node.inputs])
-    results = [inner[node] for node in match.results]
-    body = results[0] if len(results) == 1 else relay.Tuple(results)
-    attrs = {**attrs, **match.attrs, "PartitionedFromPattern": ""}  # keeps TVM's patterns out
-    return _Composite(_function(list(params.values()), body, attrs), list(params), match.results)
-
-
-def _function(params: list[relay.Var], body: relay.Expr, attrs: dict[str, Any]) -> relay.Function:
-    return relay.Function(params, body, attrs=tvm.ir.make_node("DictAttrs", **attrs))
+    return merged(graph, [hidden(node) for node in spoken_for(graph, earlier)])

@@ -13,21 +13,16 @@ from typing import Any
 from tvm_ext.support.installation import problem_with_tvm
 
 USMP_ALGORITHM = "tvm_ext"  # the value of the PassContext option "tir.usmp.custom_algorithm"
-_PASSES = {  # which other passes may name in their `required` list
-    "layout.sinking": ("SinkLayoutTransforms",),
-    "quantized.lowering": ("LowerQuantized",),
-    "simplify.passes": (
-        *("DeduplicateConstants", "EliminateNoOps", "FoldConstants"),
-        *("FoldScales", "PrepareInference", "Simplify"),
-    ),
-}
+# Another pass may name in its `required` list each of these that needs no argument.
+_PASSES = (
+    *("AnnotateAndMerge", "ApplyRules", "ClaimOperators", "ConvertLayout", "DeduplicateConstants"),
+    *("EliminateNoOps", "FoldConstants", "FoldScales", "KeepCustomized", "LowerQuantized"),
+    *("PackLayouts", "Partition", "PrepareInference", "ReleaseCustomized", "Simplify"),
+    "SinkLayoutTransforms",
+)
 FUNCTIONS = {
     f"tir.usmp.algo.{USMP_ALGORITHM}": "tvm_ext.memory.usmp:allocate",
-    **{
-        f"tvm_ext.transform.{name}": f"tvm_ext.{module}:{name}"
-        for module, names in _PASSES.items()
-        for name in names
-    },
+    **{f"tvm_ext.transform.{name}": f"tvm_ext.transform:{name}" for name in _PASSES},
 }
 
 

@@ -3,10 +3,14 @@
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 
+import tvm
+from tvm import relay
 from tvm.autotvm import tophub
+
+build = relay.build  # a script may go on to put tvm_ext.build in its place
 
 # Stock passes that give wrong values on some graphs, or would undo our layouts.
 UNSAFE_PASSES = (
@@ -21,8 +25,36 @@ UNSAFE_PASSES = (
     "SimplifyExpr",
     "SimplifyExprPostAlterOp",
 )
+LAYOUT_PASSES = ("AlterOpLayout", "SimplifyExprPostAlterOp")  # which hooks and records rely on
 # LLVM 22 rejects the debug records of some modules after TIR's subexpression elimination.
 SAFE_CONFIG = {"tir.disable_cse_tir": True}
+
+
+def safe_context(
+    config: Mapping[str, object] | None = None,
+    *,
+    allow: Iterable[str] = (),
+    disable: Iterable[str] = (),
+) -> tvm.transform.PassContext:
+    """The caller's settings, less the unsafe passes that are not allowed.
+
+    The caller's instruments stay outside: entering a second context would reset them.
+    """
+    outer = tvm.transform.PassContext.current()
+    unsafe = [name for name in UNSAFE_PASSES if name not in allow]
+    return tvm.transform.PassContext(
+        opt_level=outer.opt_level,
+        required_pass=list(outer.required_pass),
+        disabled_pass=[*outer.disabled_pass, *unsafe, *disable],
+        config={**SAFE_CONFIG, **dict(outer.config.items()), **(config or {})},
+    )
+
+
+def is_enabled(stock_pass: tvm.transform.Pass) -> bool:
+    """Whether a `Sequential` would run the pass in the current context."""
+    context, info = tvm.transform.PassContext.current(), stock_pass.info
+    is_wanted = info.name in list(context.required_pass) or info.opt_level <= context.opt_level
+    return is_wanted and info.name not in list(context.disabled_pass)
 
 
 # TVM's loggers and the environment belong to the whole process, so changing them for a while would
