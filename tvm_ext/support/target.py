@@ -6,6 +6,7 @@ import re
 from tvm.target import Target, codegen
 
 from tvm_ext.support.errors import Error, explained
+from tvm_ext.support.host import probed_extensions
 
 _ALIASES = (
     ("arm64e?", "aarch64"),
@@ -14,23 +15,60 @@ _ALIASES = (
     ("i.86", "i386"),
     ("amd64", "x86_64"),
 )
+# LLVM takes these names too, but does not list them, so TVM would compile for "generic".
+_OTHER_NAMES = {
+    "apple-a7": ("cyclone", "apple-a8", "apple-a9"),
+    "apple-a12": ("apple-s4", "apple-s5"),
+    "apple-a13": ("apple-s6", "apple-s7", "apple-s8"),
+    "apple-a14": ("apple-m1",),
+    "apple-a15": ("apple-m2",),
+    "apple-a16": ("apple-m3", "apple-s9", "apple-s10"),
+    "apple-m4": ("apple-a18",),
+    "apple-m5": ("apple-a19",),
+    "neoverse-n2": ("cobalt-100",),
+}
 
 
 def resolve_target(target: Target | str | dict | None) -> Target:
     """The target with its host. None is `Target.current()`, or else this machine's CPU."""
     if target is None:
-        target = Target.current() or f"llvm -mcpu={codegen.llvm_get_system_cpu()}"
+        target = Target.current() or host_target()
     if isinstance(target, str) and target.split()[:1] == ["llvm"]:
         # Checked on the text: TVM logs an error of its own as soon as it parses the name.
         options = dict(re.findall(r"-(mcpu|mtriple)=(\S+)", target))
-        _check_cpu(options.get("mcpu"), options.get("mtriple"))
+        listed = _listed_cpu(options.get("mcpu"), options.get("mtriple"))
+        target = re.sub(r"-mcpu=\S+", f"-mcpu={listed}", target)
     with explained(f'cannot use the target "{target}"', 'Give one such as "llvm -mcpu=haswell".'):
         resolved = target if isinstance(target, Target) else Target(target)
-    if resolved.kind.name == "llvm":
-        _check_cpu(resolved.attrs.get("mcpu"), resolved.attrs.get("mtriple"))
-        if resolved.host is None:
-            return resolved.with_host(resolved)
-    return resolved
+    if resolved.kind.name != "llvm":
+        return resolved
+    name = resolved.attrs.get("mcpu")
+    if (listed := _listed_cpu(name, resolved.attrs.get("mtriple"))) != name:
+        fields = {key: value for key, value in resolved.export().items() if key != "host"}
+        resolved = Target({**fields, "mcpu": listed})
+    if architecture(triple(resolved)) == "x86_64" and "64bit" not in _features(resolved):
+        raise Error(
+            f'"{resolved}" is a 32-bit CPU with the 64-bit triple {triple(resolved)}. '
+            "Add -mtriple=i686-linux-gnu, or name a later CPU."
+        )
+    return resolved if resolved.host else resolved.with_host(resolved)
+
+
+def host_target() -> Target:
+    """This machine's model of CPU, with -mattr for each extension in which it departs from that."""
+    model = f"llvm -mcpu={_listed_cpu(codegen.llvm_get_system_cpu(), None)}"
+    usual = _features(Target(model))
+    changes = [
+        "-+"[is_present] + name
+        for name, is_present in probed_extensions().items()
+        if is_present != (name in usual)
+    ]
+    # Removals come last, since an addition brings along all that it builds on.
+    return Target(f"{model} -mattr={','.join(sorted(changes))}" if changes else model)
+
+
+def _features(target: Target) -> set[str]:
+    return set(map(str, codegen.llvm_get_cpu_features(target)))
 
 
 def triple(target: Target) -> str:
@@ -43,7 +81,8 @@ def architecture(machine: str) -> str:
     return next((known for spelling, known in _ALIASES if re.fullmatch(spelling, name)), name)
 
 
-def _check_cpu(name: str | None, machine: str | None) -> None:
+def _listed_cpu(name: str | None, machine: str | None) -> str | None:
+    """The name under which TVM knows the CPU."""
     # TVM dereferences a null pointer on an architecture that its LLVM lacks.
     built_in = [str(known) for known in codegen.llvm_get_targets()]
     if machine and architecture(machine) not in built_in:
@@ -52,13 +91,15 @@ def _check_cpu(name: str | None, machine: str | None) -> None:
             f"Choose one of {', '.join(built_in)}, or use a TVM whose LLVM has it."
         )
     if not name:
-        return
+        return None
     family = Target(f"llvm -mtriple={machine}" if machine else "llvm")
     known = [str(cpu) for cpu in codegen.llvm_get_cpu_archlist(family)]
-    if name not in known:
-        close = difflib.get_close_matches(str(name), known, n=3)
-        hint = f"Did you mean {' or '.join(close)}? Or l" if close else "L"
-        raise Error(
-            f'unknown CPU "{name}" for {triple(family)}. '
-            f"{hint}eave the target out, to compile for this machine."
-        )
+    spellings = [name, *(listed for listed, others in _OTHER_NAMES.items() if name in others)]
+    if found := [spelling for spelling in spellings if spelling in known]:
+        return found[0]
+    close = difflib.get_close_matches(str(name), known, n=3)
+    hint = f"Did you mean {' or '.join(close)}? Or l" if close else "L"
+    raise Error(
+        f'unknown CPU "{name}" for {triple(family)}. '
+        f"{hint}eave the target out, to compile for this machine."
+    )

@@ -12,12 +12,13 @@ from pathlib import Path
 
 import tvm
 from tvm.relay.backend.executor_factory import GraphExecutorFactoryModule
-from tvm.target import Target, codegen
+from tvm.target import Target
 
 from tvm_ext.ir.graph import TensorType, read_type
 from tvm_ext.ir.static import obstacle_to_graph_executor
 from tvm_ext.kernels import Chooser, Cpu
 from tvm_ext.support.errors import Error, import_extra
+from tvm_ext.support.target import host_target
 from tvm_ext.tuning import records
 from tvm_ext.tuning.choices import Knowledge, require_path, variants_of
 from tvm_ext.tuning.devices import Farm, survey
@@ -233,7 +234,7 @@ def _runnable_cpu(target: Target, farm: Farm | None) -> Cpu:
     cpu = Cpu.of(target)
     if cpu is None:
         raise Error(f'"{target}" has no kernels to tune. Give an x86-64 or AArch64 llvm target.')
-    host = Cpu.of(Target(f"llvm -mcpu={codegen.llvm_get_system_cpu()}"))
+    host = Cpu.of(host_target())
     if not farm and not (host and host.runs(cpu)):
         raise Error(
             f'this machine cannot run code for "{cpu_name(target)}". Tune on such a machine, '
