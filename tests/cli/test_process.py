@@ -1,12 +1,14 @@
 """What only a real process shows: native logs, signals and a broken installation."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
 
 import pytest
 
+from tests.cli import models
 from tests.support import ROOT, shared
 
 
@@ -73,3 +75,31 @@ sys.exit(supervised(crash, show_logs=False))
     status, _, err = finish(start("-c", script))
     assert (status, err.count("\n")) == (1, 1)
     assert "Cannot select" in err and "noise" not in err
+
+
+@pytest.mark.parametrize(("ending", "status"), [("os._exit(0)", 1), ("return 0", 0)])
+def test_only_a_command_that_returns_succeeds_however_much_it_logs(ending, status):
+    script = f"""
+import os, sys
+from tvm_ext.cli.supervisor import supervised
+def command():
+    os.write(2, b"noise\\n" * 100_000 + b"last words\\n")
+    {ending}
+sys.exit(supervised(command, show_logs=False))
+"""
+    found, _, err = finish(start("-c", script))
+    assert (found, err.count("\n"), err.count("last words")) == (status, status, status)
+
+
+def test_a_full_temporary_folder_gets_one_line(tmp_path):
+    def leave_little_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    models.write_relay(model := tmp_path / "m.rly")
+    words = "-B", "-m", "tvm_ext", "compile", model, "-o", tmp_path / "m.so"
+
+    status, _, err = finish(start(*words, preexec_fn=leave_little_room))
+
+    assert (status, err.count("\n")) == (1, 1)
+    assert "room" in err and "TMPDIR" in err
+    assert list(tmp_path.glob("*.so*")) == []

@@ -1,6 +1,9 @@
 """Running a command in a child process, because native code logs, crashes and ignores Ctrl-C."""
 
+import collections
 import contextlib
+import errno
+import mmap
 import os
 import signal
 import sys
@@ -16,6 +19,7 @@ from tvm_ext.support.errors import summarize
 INTERRUPTED = 130
 _SECONDS_TO_STOP = 3
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _CAUSES: dict[int, str] = {
     signal.SIGILL: "the library has instructions that this CPU lacks. Compile the model here.",
     signal.SIGKILL: "the command was killed, perhaps for lack of memory. Use smaller inputs.",
@@ -30,28 +34,45 @@ def supervised(command: Callable[[], int], *, show_logs: bool) -> int:
     except OSError as error:
         complain(f"no temporary folder ({error.strerror}). Set TMPDIR to a folder with room.")
         return 1
-    with folder, tempfile.TemporaryFile(dir=folder.name) as log:
-        watched, held = os.pipe()
+    # Neither the log nor the child's word that it has finished needs room on a disk.
+    with folder, mmap.mmap(-1, 1) as has_finished:
+        (watched, held), (logged, log) = os.pipe(), os.pipe()
         sys.stdout.flush()
         if (child := os.fork()) == 0:
             os.close(held)
             tempfile.tempdir = os.environ["TMPDIR"] = folder.name
             if not show_logs:
                 sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
-                os.dup2(log.fileno(), 2)
-            _be_child(command, watched)
+                os.dup2(log, 2)
+            _be_child(command, watched, has_finished)
+        os.close(log)
+        last_words = _listen(logged)
         status = _wait(child)
         if status == INTERRUPTED:
             complain("interrupted. Earlier files are whole.")
-        elif status < 0:
-            log.seek(0)
-            last_words = log.read().decode(errors="replace").strip().splitlines()[-1:]
-            complain(_CAUSES.get(-status) or _crash(-status, last_words))
+        elif not has_finished[0]:  # LLVM also ends a process by calling exit()
+            complain(_CAUSES.get(-status) or _crash(status, last_words()))
             return 1
         return status
 
 
-def _be_child(command: Callable[[], int], watched: int) -> NoReturn:
+def _listen(pipe: int) -> Callable[[], str]:
+    """Drain the pipe from now on. The result gives its last line."""
+    last: collections.deque[bytes] = collections.deque([b""], maxlen=1)
+
+    def drain() -> None:
+        with open(pipe, "rb") as lines:
+            last.extend(filter(bytes.strip, lines))
+
+    def last_line() -> str:
+        reader.join(1)  # a process that the child started may keep the pipe open
+        return last[0].decode(errors="replace").strip()
+
+    (reader := threading.Thread(target=drain, daemon=True)).start()
+    return last_line
+
+
+def _be_child(command: Callable[[], int], watched: int, has_finished: mmap.mmap) -> NoReturn:
     def end_with_parent() -> None:
         os.read(watched, 1)
         os._exit(1)
@@ -74,6 +95,7 @@ def _be_child(command: Callable[[], int], watched: int) -> NoReturn:
     finally:
         with contextlib.suppress(OSError):
             sys.stdout.flush()
+        has_finished[0] = 1
         os._exit(status)
 
 
@@ -97,9 +119,12 @@ def _wait(child: int) -> int:
     return INTERRUPTED if stopping and status else status
 
 
-def _crash(number: int, last_words: list[str]) -> str:
-    said = "".join(f" ({summarize(RuntimeError(line))})" for line in last_words)
-    return (
-        f"native code crashed: {signal.strsignal(number)}{said}. "
-        "Check that the files are whole; --verbose shows TVM's log."
-    )
+def _crash(status: int, last_words: str) -> str:
+    said = f" ({summarize(RuntimeError(last_words))})" if last_words else ""
+    if status == -signal.SIGXFSZ or any(os.strerror(code) in said for code in _NO_ROOM):
+        return (
+            f"no room in the temporary folder {tempfile.gettempdir()}{said}. "
+            "Free some, or set TMPDIR to a folder with room."
+        )
+    how = f"crashed: {signal.strsignal(-status)}" if status < 0 else "ended the process"
+    return f"native code {how}{said}. Check that the files are whole; --verbose shows TVM's log."
