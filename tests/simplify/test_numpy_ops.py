@@ -71,8 +71,14 @@ EXACT = {
         cast(f, "bool"),
         cast(x / constant(7, "float32"), "int8"),
         relay.cast_like(k, i),
+        relay.reinterpret(f, "int32"),
     ],
-    "clips": [relay.clip(f, -1, 2), relay.clip(i, -3.5, 6.5), relay.clip(i, 5, -5)],
+    "clips": [
+        nn.leaky_relu(f, 0.1),
+        relay.clip(f, -1, 2),
+        relay.clip(i, -3.5, 6.5),
+        relay.clip(i, 5, -5),
+    ],
     "reductions": [
         relay.sum(i * i),
         relay.prod(j),

@@ -9,6 +9,7 @@ from tvm import relay
 
 from tvm_ext.checking.running import run_library
 from tvm_ext.ir.depth import require_compilable_depth
+from tvm_ext.ir.extremes import keep_extremes
 from tvm_ext.ir.graph import Graph, Kind, Node
 from tvm_ext.ir.modules import Arrays
 from tvm_ext.ir.mutator import rewrite
@@ -51,7 +52,7 @@ def evaluate(mod: tvm.IRModule, inputs: Arrays) -> list[np.ndarray]:
         ):
             # Lowering leaves reshapes of scalars, which the graph executor's planner cannot take.
             mod = relay.transform.FoldConstant()(relay.qnn.transform.CanonicalizeOps()(mod))
-        mod = typed(mod)
+        mod = keep_extremes(mod)
         if obstacle_to_graph_executor(mod):
             return _run_on_vm(mod, inputs)
         return run_library(relay.build(mod, "llvm"), inputs)

@@ -6,6 +6,7 @@ import numpy as np
 import tvm
 from tvm import relay
 
+from tvm_ext.ir.extremes import keep_extremes, needs_respelling
 from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, Type, is_static
 from tvm_ext.ir.operators import DIVISIONS, TABLE, Value, evaluate_call, fits_numpy, is_pure
 from tvm_ext.simplify import terms
@@ -74,7 +75,10 @@ def _by_tvm(term: Term) -> Term | None:
         return None
     try:
         with stock.quiet_and_offline():
-            expr = relay.transform.FoldConstantExpr(terms.to_relay(term), tvm.IRModule())
+            expr = terms.to_relay(term)
+            if needs_respelling(term.op):
+                expr = keep_extremes(tvm.IRModule.from_expr(expr))["main"].body
+            expr = relay.transform.FoldConstantExpr(expr, tvm.IRModule())
     except (tvm.TVMError, AssertionError, NotImplementedError, ValueError):
         return None  # no kernel for this CPU; the target may have one
     value = _read(expr)

@@ -1,7 +1,8 @@
-"""NumPy versions of Relay's arithmetic, following the code that TVM generates.
+"""NumPy versions of Relay's arithmetic.
 
-Integers wrap, `divide` and `mod` truncate, `round` takes halves away from zero, and every
-comparison with NaN is false, `not_equal` too. Evaluators are called as those of numpy_moves are.
+As in TVM's code, integers wrap, `divide` and `mod` truncate, and `round` takes halves away from
+zero. NaN is as in NumPy, which `ir/extremes.py` holds TVM to. Evaluators are called as those of
+numpy_moves are.
 """
 
 from collections.abc import Callable
@@ -17,14 +18,13 @@ Evaluator = Callable[..., Any]
 
 
 def truth(data: Array) -> Array:
-    return differ(data, np.zeros((), data.dtype))
+    """A condition of `where`, which TVM takes for false if it is NaN."""
+    return (data < 0) | (data > 0)
 
 
 def cast(data: Array, dtype: str) -> Array | None:
     """None where a float does not fit the integer type: the machine decides that result."""
     target = np.dtype(dtype)
-    if target.kind == "b":
-        return truth(data)
     if data.dtype.kind == "f" and target.kind in "iu" and data.size:
         limits = np.iinfo(target)
         if not limits.min - 1 < float(data.min()) <= float(data.max()) < limits.max + 1:
@@ -64,15 +64,11 @@ def shift(function: Callable[..., Any]) -> Evaluator:
 
 
 def maximum(a: Array, b: Array) -> Array:
-    return np.where(a > b, a, b)
+    return np.where((a > b) | np.isnan(a), a, b)
 
 
 def minimum(a: Array, b: Array) -> Array:
-    return np.where(a < b, a, b)
-
-
-def differ(a: Array, b: Array) -> Array:
-    return (a < b) | (a > b)
+    return np.where((a < b) | np.isnan(a), a, b)
 
 
 def round_half_away(x: Array) -> Array:
@@ -86,7 +82,16 @@ def rounding(function: Callable[..., Any]) -> Evaluator:
 
 def clip(attrs: Attrs, result: TensorType, x: Array) -> Array | None:
     low, high = (cast(np.asarray(attrs[end], float), result.dtype) for end in ("a_min", "a_max"))
-    return None if low is None or high is None else maximum(minimum(x, high), low)
+    return None if low is None or high is None else maximum(low, minimum(high, x))
+
+
+def leaky_relu(attrs: Attrs, _: TensorType, x: Array) -> Array | None:
+    return np.where(x > 0, x, x * x.dtype.type(attrs["alpha"])) if x.dtype.kind == "f" else None
+
+
+def reinterpret(_: Attrs, result: TensorType, x: Array) -> Array | None:
+    fits = np.dtype(result.dtype).itemsize == x.itemsize and "bool" not in (result.dtype, x.dtype)
+    return x.view(result.dtype) if fits else None
 
 
 def bias_add(attrs: Attrs, _: TensorType, x: Array, bias: Array) -> Array:
@@ -101,8 +106,6 @@ def reduction(kinds: str, function: Callable[[Array, tuple[int, ...]], Any]) -> 
             or (axes := reduced_axes(attrs, x.ndim)) is None
         ):
             return None
-        if x.dtype.kind == "f" and not np.isfinite(x).all():
-            return None  # TVM's max and min start from the largest finite number
         return np.reshape(function(x, axes), result.shape).astype(x.dtype)
 
     return reduce

@@ -72,6 +72,7 @@ COMPARISONS = ("equal", "less", "less_equal", "greater", "greater_equal")
 
 TABLE: dict[str, Row] = {
     **_numpy("iuf", "add", "subtract", "multiply", steps=steps.primitive, reads_once=True),
+    **_numpy("iuf", "negative", steps=steps.primitive, reads_once=True),
     **_numpy("iuf", "abs", *COMPARISONS, steps=steps.primitive),
     **_numpy("f", "isnan", "isinf", "isfinite"),
     **_numpy("b", "logical_not", *(f"logical_{op}" for op in _LOGIC)),
@@ -97,19 +98,18 @@ TABLE: dict[str, Row] = {
     "ceil": _float_primitive(maths.rounding(np.ceil)),
     "round": _float_primitive(maths.rounding(maths.round_half_away)),
     "trunc": _elementwise(maths.rounding(np.trunc)),
-    "negative": _primitive(on("iuf", lambda x: 0 - x), reads_once=True),  # so -(0.0) is 0.0
     "sign": _elementwise(on("iuf", lambda x: np.subtract(x > 0, x < 0, dtype=x.dtype))),
-    "not_equal": _elementwise(on("biuf", maths.differ)),
+    "not_equal": _elementwise(on("biuf", np.not_equal)),
     "maximum": _primitive(on("iuf", maths.maximum), reads_once=True),
     "minimum": _primitive(on("iuf", maths.minimum), reads_once=True),
     "clip": _elementwise(maths.clip, steps.clip, reads_once=True),
     "nn.relu": _elementwise(
-        on("iuf", lambda x: maths.maximum(x, np.zeros((), x.dtype))),
+        on("iuf", lambda x: maths.maximum(np.zeros((), x.dtype), x)),
         lambda step, _, x: step("maximum", x, step.number(0, x)),
         reads_once=True,
     ),
     "nn.leaky_relu": _elementwise(
-        None,
+        maths.leaky_relu,
         lambda step, call, x: steps.prelu(step, call, x, step.number(call.attrs["alpha"], x)),
         _on_floats,
     ),
@@ -141,7 +141,7 @@ TABLE: dict[str, Row] = {
     ),
     "nn.prelu": Row(Family.PER_CHANNEL, None, steps.prelu),
     "cast_like": Row(Family.RETYPE, lambda a, t, x, like: maths.cast(x, t.dtype)),
-    "reinterpret": Row(Family.RETYPE),
+    "reinterpret": Row(Family.RETYPE, maths.reinterpret),
     "arange": _fill(maths.arange),
     "full": _fill(lambda a, t, value: maths.full(t, value)),
     "ones": _fill(lambda a, t: maths.full(t, 1)),
