@@ -15,13 +15,14 @@ import numpy as np
 import tvm
 from tvm import relay
 
-from tvm_ext.ir.builder import Tensor, building, elementwise, emit, emit_all, where
+from tvm_ext.ir.builder import Tensor, building, counting, elementwise, emit, emit_all, where
 from tvm_ext.ir.graph import DYNAMIC, Kind, Node
 from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.operators import NUMPY_DTYPES, RESHAPES, Family, named
 from tvm_ext.ir.operators.axes import reduced_axes
 from tvm_ext.ir.operators.table import COMPARISONS
 from tvm_ext.ir.passes import rewrite_functions, typed
+from tvm_ext.ir.sizes import is_free
 
 # Takes the call and its inputs. None keeps the call.
 Spelling = Callable[..., Tensor | list[Tensor] | None]
@@ -257,26 +258,25 @@ def _position(call: Node, x: Tensor) -> Tensor | None:
         return None
     extents = [extent if axis in axes else 1 for axis, extent in enumerate(x.dims)]
     count, keep = math.prod(extents), bool(call.attrs["keepdims"])
-    places = emit(relay.arange, *(Tensor.of(n, "int32") for n in (0, count, 1)), dtype="int32")
-    places = places.reshape(*extents)
+    places = counting(count) if is_free(count) else Tensor.of(np.arange(count))
+    places = places.astype("int32").reshape(*extents)
     if x.is_float:
         signs = where(places < 1, places.like(1), -1).astype(x.dtype.replace("float", "int"))
         keys = _keys(x if call.op == "argmax" else x * -1, signs, zeros_tie=True)
     else:
         keys = x.astype("int8") if x.dtype == "bool" else x
         keys = keys if call.op == "argmax" else elementwise("bitwise_not", keys)
+    is_narrow = np.dtype(keys.dtype).itemsize <= 2 and not is_free(count) and count <= 2**15
+    wide, top = ("int32", 2**15 - 1) if is_narrow else ("int64", 2**31 - 1)
     is_last = call.attrs["select_last_index"]
-    merits = places if is_last else (count - 1) - places
+    merits = places if is_last else top - places
     if "64" in keys.dtype:
         is_best = keys.equals(emit(relay.max, keys, axes, keepdims=True))
         best = emit(relay.max, where(is_best, merits, 0), axes, keepdims=keep)
     else:  # in one pass, with the key above the merit
-        wide = "int32" if "32" not in keys.dtype and count <= 2**15 else "int64"
-        shift = 15 if wide == "int32" else 31
-        both = keys.astype(wide) * 2**shift + merits.astype(wide)
-        best = emit(relay.max, both, axes, keepdims=keep)
-        best = elementwise("bitwise_and", best, 2**shift - 1).astype("int32")
-    return best if is_last else (count - 1) - best
+        both = keys.astype(wide) * (top + 1) + merits.astype(wide)
+        best = elementwise("bitwise_and", emit(relay.max, both, axes, keepdims=keep), top)
+    return best.astype("int32") if is_last else top - best.astype("int32")
 
 
 @_spells("argsort")

@@ -93,7 +93,7 @@ TABLE: dict[str, Row] = {
         lambda step, _, x: step("divide", step.number(1, x), step("sqrt", x)),
         _on_floats,
     ),
-    "power": _elementwise(maths.in_double(np.power), steps.power, steps.is_square_or_cube),
+    "power": _elementwise(maths.in_double(np.float_power), steps.power, steps.is_square_or_cube),
     "floor": _float_primitive(maths.rounding(np.floor)),
     "ceil": _float_primitive(maths.rounding(np.ceil)),
     "round": _float_primitive(maths.rounding(maths.round_half_away)),
