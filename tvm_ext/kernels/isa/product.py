@@ -1,5 +1,6 @@
 """The multiply-add step of a register tile, at the heart of convolutions and matrix products."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from tvm_ext.kernels.emit.vectors import (
     convert,
     lanes_of,
     literal,
+    parts,
     reinterpret,
     splat,
     vector_type,
@@ -74,6 +76,8 @@ class Product:
 
     has_risks: ClassVar[bool] = False  # whether `multiply_run` is exact for some weights only
     most_steps: ClassVar[int] = 0  # that its sums can hold, if they are narrower than int32
+    hides_weights: ClassVar[bool] = False  # from LLVM, which would hoist a short reduction's
+    most_runs_per_line: ClassVar[float] = math.inf  # of a panel that is worth prefetching
 
     cost: StepCost
     data: str = "float32"
@@ -87,13 +91,18 @@ class Product:
     def total(self) -> str:
         return "float32" if self.data == "float32" else "int32"
 
+    @property
+    def loads_single_pixels(self) -> bool:
+        """Whether neighbouring taps load the very same values."""
+        return True
+
     def encode(self, value: Value) -> Value:
         return encoded(value, self.data, self.shift)
 
     def fitted(self, pixels: int, steps: int, pixel_stride: int) -> "Product":
         """The variant for rows of this many pixels, whose inputs lie this far apart.
 
-        `steps` counts those of one tap. Only the arrangement of the weights may differ.
+        `steps` counts those of one tap that come in even runs. The variant may `arrange` otherwise.
         """
         return self
 
@@ -129,6 +138,13 @@ class Product:
             load = partial(inputs.load, step, elements=self.depth)
             self.multiply_add(sums, load, partial(weights, step), pixels)
 
+    def multiply_vectors(self, sums: Sums, inputs: Loader, weights: StepLoader, steps: int) -> None:
+        """Up to `run_steps` steps, on one vector for each pixel that holds all its inputs."""
+        for step in range(steps):
+            self.multiply_add(
+                sums, partial(_of_step, inputs, self.depth, step), partial(weights, step)
+            )
+
     def multiply_add(
         self, sums: Sums, inputs: Loader, weights: Loader, pixels: range | None = None
     ) -> None:
@@ -148,6 +164,10 @@ class Product:
     def accumulate(self, total: Value, spread: Value, weights: Value) -> Value:
         """Each lane of `spread` holds the same `depth` inputs; several make one int32."""
         return tir.Add(tir.Mul(convert(spread, self.total), convert(weights, self.total)), total)
+
+
+def _of_step(inputs: Loader, depth: int, step: int, pixel: Index) -> Value:
+    return parts(inputs(pixel), depth)[step]
 
 
 def encoded(value: Value, dtype: str, shift: int) -> Value:

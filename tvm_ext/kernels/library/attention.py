@@ -32,6 +32,7 @@ from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.steps import LITERAL, LOAD, Step
 from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import literal, splat
+from tvm_ext.kernels.isa.product import Run
 from tvm_ext.kernels.kernel import Kernel, Schedule, result_workload
 from tvm_ext.kernels.library.one_query import OneQuery, kept_weight, reciprocal
 from tvm_ext.kernels.loops.tile import tiles
@@ -180,6 +181,8 @@ class _Loops:
         lowest = literal(float(np.finfo("float32").min), "float32", lanes)
         peaks = Sums(code, "float32", lanes, 1, vectors).start(lambda _: lowest).registers
         key_shape, shape = (k.heads, k.keys, k.depth), (k.heads, k.queries, k.keys)
+        product = k.cpu.float_product()
+        run_steps = product.run_steps if k.key.loads[0][1].stride(key_shape, 2) == 1 else 1
         for number in code.loop(ceil_div(k.keys, pixels)):
             start = number * pixels
             if not is_free(k.keys):
@@ -189,11 +192,14 @@ class _Loops:
                 return least(start + pixel, k.keys - 1) if is_free(k.keys) else start + pixel
 
             sums = Sums(code, "float32", lanes, pixels, vectors).start()
-            for d in code.loop(k.depth):
-                k.cpu.float_product().multiply_add(
+            for d, steps in code.pieces(k.depth, run_steps):
+                product.multiply_vectors(
                     sums,
-                    lambda p: self.arguments.value(k.key, Place(key_shape, (head, key(p), d), 1)),
-                    lambda v: self.panel.load((d * vectors + v) * lanes, lanes),
+                    lambda p: self.arguments.value(
+                        k.key, Place(key_shape, (head, key(p), d), steps)
+                    ),
+                    lambda s, v: self.panel.load(((d + s) * vectors + v) * lanes, lanes),
+                    steps,
                 )
             for pixel, vector, total in sums.drain(k.score.cost):
                 at = (head, top + vector * lanes, key(pixel))
@@ -229,10 +235,10 @@ class _Loops:
                 query = code.hold(least(number * pixels, queries - pixels))
                 sums = Sums(code, "float32", lanes, pixels, vectors).start()
                 for key in code.loop(k.keys):
-                    k.cpu.float_product().multiply_add(
+                    k.cpu.float_product().multiply_run(
                         sums,
-                        lambda p: self.scores.load(key * queries + query + p),
-                        lambda v: self.arguments.value(k.value, place(k.keys, key, first + v)),
+                        Run(self.scores, key * queries + query, 1, [0]),
+                        lambda _, v: self.arguments.value(k.value, place(k.keys, key, first + v)),
                     )
                 for pixel, vector, total in sums.drain(k.epilogue.cost + 1):
                     scale = splat(self.scales.load(query + pixel), lanes)

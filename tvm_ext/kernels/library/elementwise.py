@@ -83,8 +83,15 @@ class Elementwise(Kernel):
                 for start, count in (
                     code.piece(number, shape[last], span) if span else [(0, shape[last])]
                 ):
-                    for offset, lanes in code.pieces(count, self.cpu.lanes):
+                    for offset, lanes in self._vectors(code, count):
                         self._group(arguments, {**at, last: start + offset}, lanes)
+
+    def _vectors(self, code: Code, count: int) -> Iterator[tuple[Index, int]]:
+        """(start, lanes) along the innermost axis. Bytes come a whole register at a time."""
+        lanes, together = self.cpu.lanes, self.cpu.byte_pixels
+        if together > 1 and self.formula.has_bytes and not self._reduced and not is_free(count):
+            lanes *= together
+        return code.pieces(count, lanes)
 
     def _group(self, arguments: Arguments, at: _Position, lanes: int) -> None:
         """All the elements that share their reductions; `lanes` such groups side by side."""

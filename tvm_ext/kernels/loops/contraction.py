@@ -31,6 +31,7 @@ from tvm_ext.kernels.loops.window import live_taps, row_tiles, window_workload
 
 _CHUNK, _COLUMN, _INNER = 1, 3, 4
 _MOST_PREFETCHES = 16  # between two runs; more would wait for each other
+_MOST_UNROLLED = 128  # vectors of weights in a reduction that LLVM may unroll whole
 _SAMPLED_VECTORS = 16  # whose weights choose among a product's variants
 _STACKING_CYCLES = 1.5  # to widen a vector of weights onto the stack
 
@@ -85,6 +86,11 @@ class Contraction:
         return max(self.product.run_steps * self.product.depth // self.padded_inner, 1)
 
     @property
+    def has_even_runs(self) -> bool:
+        """Whether every run of a tap but the last has the product's `run_steps`."""
+        return self.channels <= self.inner or self.padded_inner.bit_count() == 1
+
+    @property
     def cycles(self) -> float:
         return self.window.pixels * self.vectors * (self.steps / 2 + 2)
 
@@ -107,14 +113,14 @@ class Contraction:
 
     def using(self, product: Product) -> "Contraction":
         c, columns = replace(self, product=product), self.window.columns
-        shape = columns.outputs, c.depth // product.depth, c.padded_inner * columns.stride
+        steps = c.depth // product.depth if c.has_even_runs else 1
+        shape = columns.outputs, steps, c.padded_inner * columns.stride
         return replace(c, product=product.fitted(*shape))
 
     def holding(self, weights: np.ndarray, stored: str) -> "Contraction":
         """With the product's best variant for these weights, which are stored in this dtype."""
         narrow = "" if stored == self.product.weight else stored
-        has_even_runs = self.channels <= self.inner or self.padded_inner.bit_count() == 1
-        if not has_even_runs or self.product.weight != "int8":
+        if not self.has_even_runs or self.product.weight != "int8":
             return replace(self, narrow=narrow)
         sample = self._steps(self._used(weights[: _SAMPLED_VECTORS * self.lanes]))
         return replace(self, product=self.product.proven_by(sample, self.lanes), narrow=narrow)
@@ -150,7 +156,8 @@ class Contraction:
         if self.narrow == OFFSET_BYTES:
             zeros = -used.min((1, 2), initial=0)
             used = used + zeros[:, None, None]
-            extras.append(zeros.astype(product.weight).repeat(product.depth))
+            as_step = zeros.astype(product.weight).repeat(product.depth)
+            extras.append(product.arrange(as_step.reshape(1, 1, -1, product.depth)).reshape(-1))
         packed = np.empty(self.panel_start(self.vectors), self.stored)
         width = self.lanes * product.depth
         if product.has_risks:
@@ -203,7 +210,11 @@ class Contraction:
         """Spread the panel that starts at element `end` over this many tiles."""
         lines = self.weight_bytes * vectors // self.vectors // LINE_BYTES
         runs = tiles * self.window.taps * (self.channels // self.inner // self.run_chunks)
-        if not runs or lines > _MOST_PREFETCHES * runs:
+        if (
+            not runs
+            or lines > _MOST_PREFETCHES * runs
+            or runs / self.product.most_runs_per_line > lines
+        ):
             return None
         return Lookahead(weights, code.variable(end), ceil_div(lines, runs))
 
@@ -254,6 +265,8 @@ class Contraction:
         step_size, span = sums.vectors * vector, self.run_chunks * self.padded_inner
         places = (divmod(step * depth, self.padded_inner) for step in range(self.product.run_steps))
         offsets = [chunk * source.stride(_CHUNK) + inner * inner_stride for chunk, inner in places]
+        if self.product.hides_weights and self.steps * sums.vectors <= _MOST_UNROLLED:
+            offset = code.opaque(offset)
         for channel, count in code.pieces(self.depth, span):
             chunk = first_chunk + quotient(channel, self.padded_inner)
             inputs = code.hold(source.locate(image, chunk, row, column, 0))
@@ -289,8 +302,8 @@ class Contraction:
                     alike = list(run)
                     for j in code.loop(alike[-1] + 1, alike[0]) if live else ():
                         column = window.columns.source(x, j)
-                        if len(taps) > 1:  # inputs kept for the next tap would spill the tile
-                            column = code.opaque(column)
+                        if len(taps) > 1 and self.product.loads_single_pixels:
+                            column = code.opaque(column)  # inputs kept for the next tap would spill
                         at = (image, chunk, window.rows.source(y, i), column)
                         offset = (i * len(taps) + j) * tap_size
                         self.add_channels(sums, source, at, panel, offset, pixels=live)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 from tvm import tir
@@ -56,8 +57,15 @@ class ElementCost(StepCost):
 class ByElement(Product):
     """fmla. A subclass with other instructions overrides `accumulate` or `add_step`."""
 
+    hides_weights = True
+    most_runs_per_line = 6
+
     cost: ElementCost
     run_steps: int = 4
+
+    @property
+    def loads_single_pixels(self) -> bool:
+        return self.data == "float32" or self.cost.pixels_per_load == 1
 
     def fitted(self, pixels: int, steps: int, pixel_stride: int) -> Product:
         """Where pixels are neighbours in memory, one load serves several."""
@@ -80,11 +88,17 @@ class ByElement(Product):
         elements = {p: (sums.code.hold(inputs(p)), 0) for p in pixels or range(sums.pixels)}
         self.add_step(sums, elements, weights)
 
+    def multiply_vectors(self, sums: Sums, inputs: Loader, weights: StepLoader, steps: int) -> None:
+        loaded = [sums.code.hold(inputs(pixel)) for pixel in range(sums.pixels)]
+        for step in range(steps):
+            elements = {pixel: (vector, step * self.depth) for pixel, vector in enumerate(loaded)}
+            self.add_step(sums, elements, partial(weights, step))
+
     def multiply_run(
         self, sums: Sums, inputs: Run, weights: StepLoader, pixels: range | None = None
     ) -> None:
         for step, elements in enumerate(self.load(sums, inputs, pixels)):
-            self.add_step(sums, elements, lambda vector, step=step: weights(step, vector))
+            self.add_step(sums, elements, partial(weights, step))
 
     def load(self, sums: Sums, inputs: Run, pixels: range | None) -> Iterator[dict[int, Element]]:
         """Each step's inputs by pixel. A vector is loaded when a step first needs it."""
