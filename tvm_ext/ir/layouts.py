@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tvm_ext.ir.graph import DYNAMIC
 from tvm_ext.ir.index_map import Moves, Shape, Transposing, View, inverse, strides_of
+from tvm_ext.ir.sizes import is_free, typical
 
 
 class Piece(NamedTuple):
@@ -145,20 +146,28 @@ class Layout:
         # An axis that the reshape leaves whole keeps its pieces, padded or of one element.
         places = {place: axis for axis, place in enumerate(zip(new, strides_of(new), strict=True))}
         own = enumerate(zip(old, strides_of(old), strict=True))
-        kept = {axis: places[place] for axis, place in own if place in places and old[axis] > 1}
+        kept = {
+            axis: places[place]
+            for axis, place in own
+            if place in places and old[axis] not in (0, 1)
+        }
         physical = self.physical(old)
         regrouped = self._placement(physical, [x for x in range(self.rank) if x not in kept])
         parts = regrouped.axes([1 if x in kept.values() else n for x, n in enumerate(new)])
         if parts is None or any(len(p) > 2 for p in parts) or {*self.padded_axes(old)} - {*kept}:
             return None
-        strides = strides_of(physical)
+        if any(is_free(extent) for part in parts for extent, _ in part[1:]):  # a block is a number
+            return None
+        strides = [*map(typical, strides_of(physical))]
         found = [
             (-strides[at], physical[at] == 1, at, Piece(kept[axis], block))
             for at, (axis, block) in enumerate(self.pieces)
             if axis in kept
         ]
         for axis, part in enumerate(parts):
-            found += [(-step, False, 0, Piece(axis, n * i)) for i, (n, step) in enumerate(part)]
+            found += [
+                (-typical(step), False, 0, Piece(axis, n * i)) for i, (n, step) in enumerate(part)
+            ]
         pieces = [piece for *_, piece in sorted(found)]
         for axis in (x for x, extent in enumerate(new) if extent == 1):
             pieces.insert(pieces.index(Piece(axis - 1)) + 1 if axis else 0, Piece(axis))

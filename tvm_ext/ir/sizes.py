@@ -64,6 +64,7 @@ class _Call:
     operands: tuple[int, int]
 
 
+_TYPICAL_LENGTH = 16
 _Factor = Symbol | _Call
 _Term = tuple[tuple[_Factor, ...], int]  # a product, and its coefficient
 _VARS: dict[Symbol, tir.Var] = {}  # TVM tells variables apart by identity
@@ -291,6 +292,13 @@ _TIR_FUNCTIONS = {
 def substituted(extent: int, values: Mapping[Symbol, int]) -> int:
     """With these dimensions replaced by numbers or by other sizes."""
     return evaluated(extent, lambda symbol: values.get(symbol, symbol.size), _FUNCTIONS)
+
+
+def typical(extent: int) -> int:
+    """A number to weigh costs by. Of two extents, the one that divides the other is smaller."""
+    if not isinstance(extent, Size):
+        return extent
+    return max(evaluated(extent, lambda _: _TYPICAL_LENGTH, _FUNCTIONS), 2)
 
 
 def alternatives(extent: int) -> Iterator[tuple[int, tuple[int, ...]]]:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from tvm_ext.ir.operators.steps import PEAK, REDUCE
 from tvm_ext.kernels.emit.code import Array, Code
 from tvm_ext.kernels.emit.formula import SIMPLE, TRANSCENDENTAL, Formula
+from tvm_ext.kernels.emit.indices import as_expr
 from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.rescaling import RESCALE, SATURATE
-from tvm_ext.kernels.emit.steps import ANCHOR, LITERAL, LOAD, Step, analyse
+from tvm_ext.kernels.emit.steps import ANCHOR, LITERAL, LOAD, SIZE, Step, analyse
 from tvm_ext.kernels.emit.vectors import Value, convert, element_type, literal, splat
 from tvm_ext.kernels.isa.cpu import Cpu
 
@@ -50,6 +51,8 @@ class Arguments:
                 value = place.load(self.operands[step.detail[0]], step.detail[1])
             elif step.op == LITERAL:
                 value = literal(step.number, step.dtype, place.width)
+            elif step.op == SIZE:
+                value = splat(convert(as_expr(step.detail), step.dtype), place.width)
             elif step.op == ANCHOR:
                 value = convert(anchor, step.dtype)
             elif step.op == REDUCE:

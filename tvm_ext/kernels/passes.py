@@ -73,7 +73,8 @@ class _Selection(Mutator[relay.Expr]):
 
     def _schedule(self, fused: Fused) -> Schedule:
         options = schedules_of(fused.kernel)
-        best = (self.choose(fused.kernel) if self.choose else None) or options[0]
+        is_tunable = self.choose and not any(node.is_free for node in fused.operands.computed)
+        best = (self.choose(fused.kernel) if self.choose and is_tunable else None) or options[0]
         if len(fused.weights) != 1:
             return best
         # Layers that share a weight pack it alike where they can, so that it is stored once.

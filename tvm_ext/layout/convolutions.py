@@ -10,6 +10,7 @@ from tvm_ext.ir.builder import Tensor
 from tvm_ext.ir.convolutions import Convolution, Image, read_convolution
 from tvm_ext.ir.layouts import Layout, Piece
 from tvm_ext.ir.quantization import BYTE_DTYPES
+from tvm_ext.ir.sizes import is_free
 from tvm_ext.ir.windows import Axis, Window
 from tvm_ext.layout.dataflow import Operation
 from tvm_ext.layout.placed import Placed
@@ -37,6 +38,8 @@ class Packable:
             return None
         found = read_convolution(op.node)
         if found is None or (found.is_transposed and not found.is_regular):
+            return None
+        if is_free(*found.data.extents[1:], *found.weight.extents):  # only the batch may be
             return None
         is_packed = any(image.is_packed for image in (found.data, found.weight, found.result))
         return None if is_packed else Packable(op, found)

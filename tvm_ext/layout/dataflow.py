@@ -13,11 +13,13 @@ import numpy as np
 import tvm
 from tvm import relay
 
+from tvm_ext.ir import free_calls
 from tvm_ext.ir.builder import spanned
 from tvm_ext.ir.graph import DYNAMIC, Graph, Kind, Node, TensorType
 from tvm_ext.ir.index_map import Shape
 from tvm_ext.ir.layouts import Layout
 from tvm_ext.ir.operators import NUMPY_DTYPES, evaluate_call
+from tvm_ext.ir.sizes import read_extent, typical
 from tvm_ext.support.errors import Error
 
 _ASSUMED_EXTENT = 8  # stands for a dynamic extent in costs
@@ -41,7 +43,7 @@ class Value:
     @cached_property
     def size_bytes(self) -> int:
         extents = (_ASSUMED_EXTENT if extent == DYNAMIC else extent for extent in self.shape)
-        return math.prod(extents) * np.dtype(self.dtype).itemsize
+        return typical(math.prod(extents)) * np.dtype(self.dtype).itemsize
 
     @property
     def array(self) -> np.ndarray | None:
@@ -137,7 +139,9 @@ class Dataflow:
             op.results = self.values[node] = [Value(*t, op) for t in self._tensors(node)]
             op.is_readable = node.op is not None and understood and bool(op.results)
             op.is_constant = node.kind is Kind.CONSTANT or (
-                op.is_readable and all(value.producer.is_constant for value in operands)
+                op.is_readable
+                and node.op not in free_calls.OPS
+                and all(value.producer.is_constant for value in operands)
             )
             self._add(op)
 
@@ -171,4 +175,4 @@ def known_operator(name: str) -> None:
 
 
 def _extent(extent: tvm.tir.PrimExpr) -> int:
-    return extent.value if isinstance(extent, tvm.tir.IntImm) else DYNAMIC
+    return DYNAMIC if (known := read_extent(extent)) is None else known

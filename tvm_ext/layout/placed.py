@@ -11,6 +11,7 @@ from tvm import relay
 from tvm_ext.ir.builder import Tensor
 from tvm_ext.ir.layouts import Layout, Piece, Shape, axis_names
 from tvm_ext.ir.operators import numpy_moves
+from tvm_ext.ir.sizes import is_free
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Placed:
     def padded_with(self, value: Any) -> Placed:
         if not self.is_padded or (self.padding is not None and self.padding == value):
             return self
-        real, index = np.ones((), bool), np.indices(self.tensor.dims, sparse=True)
+        fixed = [1 if is_free(extent) else extent for extent in self.tensor.dims]
+        real, index = np.ones((), bool), np.indices(fixed, sparse=True)
         for axis in self.layout.padded_axes(self.shape):
             block = self.layout.block(axis)
             lane = index[self.layout.pieces.index(Piece(axis, block))]

@@ -9,6 +9,7 @@ import numpy as np
 from tvm_ext.ir.graph import DYNAMIC
 from tvm_ext.ir.layouts import Layout
 from tvm_ext.ir.operators import RESHAPES, TRANSFORMS
+from tvm_ext.ir.sizes import is_free
 from tvm_ext.layout import solver
 from tvm_ext.layout.dataflow import Dataflow, Operation, Value
 from tvm_ext.layout.variants import (
@@ -175,6 +176,8 @@ class _Search:
             return None
         for value, held in _ports(op, variant):
             if held.is_packed and DYNAMIC in value.shape:
+                return None
+            if any(is_free(value.shape[axis]) for axis, block in held.pieces if block):
                 return None
             if not self._goal.may_pad and held.padded_axes(value.shape):
                 return None

@@ -9,6 +9,7 @@ import numpy as np
 # Steps without arguments. The others are the primitives of `ir.operators.steps`.
 LOAD = "load"  # detail: (number of the operand, View)
 LITERAL = "literal"  # detail: the number's bytes, so that 0.0 and -0.0 differ
+SIZE = "size"  # detail: an extent that depends on free dimensions
 ANCHOR = "anchor"  # what the kernel around the formula has computed
 
 

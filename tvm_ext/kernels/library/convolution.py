@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from tvm_ext.ir.graph import Node
+from tvm_ext.ir.sizes import most
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import ceil_div, least
@@ -30,7 +31,7 @@ class Convolution(ContractionKernel):
 
     @property
     def cycles(self) -> float:
-        return self.contraction.batch * self.contraction.cycles
+        return most(self.contraction.batch) * self.contraction.cycles
 
     def schedules(self) -> list[Schedule]:
         options = self._direct() + winograd.options(self.cpu, self.contraction)

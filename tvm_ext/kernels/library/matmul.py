@@ -9,9 +9,10 @@ import numpy as np
 
 from tvm_ext.ir.graph import Node
 from tvm_ext.ir.index_map import View
+from tvm_ext.ir.sizes import is_free, most
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.formula import Formula
-from tvm_ext.kernels.emit.indices import Index, ceil_div, least
+from tvm_ext.kernels.emit.indices import Index, ceil_div
 from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import resized
@@ -20,23 +21,28 @@ from tvm_ext.kernels.loops.contraction import ContractionKernel
 from tvm_ext.kernels.loops.ending import Ending
 from tvm_ext.kernels.loops.feed import Feed
 from tvm_ext.kernels.loops.panel import Panel
+from tvm_ext.kernels.loops.rows import Rows
 from tvm_ext.kernels.loops.tile import Tile, tiles
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
 from tvm_ext.kernels.select.anchors import Contracting
+from tvm_ext.kernels.select.formulas import Declined
 from tvm_ext.kernels.select.matcher import Draft, Fused, Matcher, Proposal
 
 _L1_SET_BYTES, _L1_WAYS = 4096, 8
+_MANY_ROWS = 480
 Multiply = Callable[[Index, Index, int], Sums]  # from a band's top, a row within it, and a height
 
 
 class Factors(Protocol):
     """Where a product's tiles get their two factors from."""
 
-    def stage(self, image: Index, top: Index, rows: int) -> None:
+    def stage(self, image: Index, top: Index, rows: Index) -> None:
         """Copy a band of the left factor to the stack."""
 
-    def panel(self, image: Index, first: Index, units: int, ending: Ending) -> Multiply:
-        """Make this many units of the right factor ready, from vector `first` on."""
+    def panel(
+        self, image: Index, first: Index, units: int, ending: Ending, tiles: Index
+    ) -> Multiply:
+        """Make this many units of the right factor ready, from vector `first` on, for `tiles`."""
 
 
 @dataclass(frozen=True)
@@ -55,13 +61,18 @@ class Matmul(ContractionKernel):
         return self.contraction.window.pixels
 
     @property
+    def modelled_rows(self) -> int:
+        """Free rows get the tile of a long product, and so one packing whatever their bound."""
+        return _MANY_ROWS if is_free(self.rows) else self.rows
+
+    @property
     def columns(self) -> int:
         return self.units or self.contraction.vectors * self.contraction.lanes
 
     @property
     def cycles(self) -> float:
         c = self.contraction
-        return c.batch * max(c.cycles, self.weight_bytes / 16)
+        return most(c.batch) * max(c.cycles, self.weight_bytes / 16)
 
     @property
     def weight_bytes(self) -> int:
@@ -73,7 +84,7 @@ class Matmul(ContractionKernel):
 
     def tiles(self) -> list[Tile]:
         c = self.contraction
-        return tiles(self.cpu, c.product, self.rows, c.vectors, c.steps, overlap=True)
+        return tiles(self.cpu, c.product, self.modelled_rows, c.vectors, c.steps, overlap=True)
 
     def factors(self, arguments: Arguments, schedule: Schedule) -> "Factors":
         return _Factors(self, arguments, schedule)
@@ -86,10 +97,14 @@ class Matmul(ContractionKernel):
         has_residual = any(view == View.whole(elements) for _, view in self.epilogue.loads)
         found = []
         for tile in self.tiles():
-            count, panels = ceil_div(self.rows, tile.pixels), ceil_div(c.vectors, tile.vectors)
+            count, panels = (
+                ceil_div(self.modelled_rows, tile.pixels),
+                ceil_div(c.vectors, tile.vectors),
+            )
             panel_bytes = c.weight_bytes * tile.vectors // c.vectors
             for band in band_sizes(count):
-                rows = min(band * tile.pixels, self.rows)
+                rows = band * tile.pixels
+                rows = rows if is_free(self.rows) else min(rows, self.rows)
                 band_bytes, bands = rows * c.pixel_bytes, ceil_div(count, band)
                 if bool(self.right) * panel_bytes > (room_bytes := self.room_bytes(rows)):
                     continue
@@ -109,27 +124,29 @@ class Matmul(ContractionKernel):
         return [] if self.right else self.contraction.pack(weights[0], schedule.vectors)
 
     def overwritable(self, schedule: Schedule) -> Formula | None:
-        repeats_rows = self.rows % schedule.band or schedule.band % schedule.pixels
-        return None if repeats_rows else self.epilogue
+        return (
+            None if Rows(self.rows, schedule.band, schedule.pixels).repeats_some else self.epilogue
+        )
 
     def emit(self, arguments: Arguments, schedule: Schedule) -> None:
-        code, c, band, pixels = arguments.code, self.contraction, schedule.band, schedule.pixels
-        bands, panels = ceil_div(self.rows, band), ceil_div(c.vectors, schedule.vectors)
+        code, c = arguments.code, self.contraction
+        rows, panels = (
+            Rows(self.rows, schedule.band, schedule.pixels),
+            ceil_div(c.vectors, schedule.vectors),
+        )
         factors, ending = self.factors(arguments, schedule), self._ending(arguments)
         held = code.variable(-1) if self.is_staged else None
-        for image, number, panel in code.tasks(c.batch, bands, panels):
-            # The last band and the last tile step back, so that one size of each serves.
-            top = code.hold(least(number * band, self.rows - band))
+        for image, number, panel in code.tasks(c.batch, rows.bands, panels):
+            band = rows.locate(code, number)
             if held:
-                with code.when_new(held, image * bands + number):
-                    factors.stage(image, top, band)
+                with code.when_new(held, image * rows.bands + number):
+                    factors.stage(image, band.top, band.height)
             for _, units in code.piece(panel, self.columns, schedule.vectors * c.lanes):
                 first = panel * schedule.vectors
-                multiply = factors.panel(image, first, units, ending)
-                for tile in code.loop(ceil_div(band, pixels)):
-                    row = code.hold(least(tile * pixels, band - pixels))
-                    sums = multiply(top, row, pixels)
-                    self._finish(ending, sums, (image, top + row, first), units)
+                multiply = factors.panel(image, first, units, ending, rows.tile_count(band))
+                for row, pixels in rows.tiles(code, band):
+                    sums = multiply(band.top, row, pixels)
+                    self._finish(ending, sums, (image, band.top + row, first), units)
 
     def _ending(self, arguments: Arguments) -> Ending:
         c = self.contraction
@@ -158,21 +175,29 @@ class _Factors:
         code, c = arguments.code, kernel.contraction
         self.kernel, self.arguments, self.schedule = kernel, arguments, schedule
         self.feed = Feed(arguments, c, kernel.data, 1, schedule.band)
-        self.tiles = ceil_div(schedule.band, schedule.pixels)
-        self.room = c.room(code, schedule.vectors, self.tiles, kernel.room_bytes(schedule.band))
+        tiles = ceil_div(schedule.band, schedule.pixels)
+        self.room = c.room(code, schedule.vectors, tiles, kernel.room_bytes(schedule.band))
         if kernel.right:
             self.room = code.scratch("float32", c.panel_start(schedule.vectors))
 
-    def stage(self, image: Index, top: Index, rows: int) -> None:
-        for chunk in self.arguments.code.loop(self.kernel.contraction.chunks):
-            offset = self.feed.source.locate(0, chunk, 0, 0, 0)
-            self.feed.stage_pixels((image, chunk, 0, top), rows, offset)
+    def stage(self, image: Index, top: Index, rows: Index) -> None:
+        code, chunks = self.arguments.code, self.kernel.contraction.chunks
+        # Finding a free row may take a division, which its chunks then share.
+        runs = [(0, rows)] if isinstance(rows, int) else ((row, 1) for row in code.loop(rows))
+        for row, count in runs:
+            for chunk in code.loop(chunks):
+                offset = self.feed.source.locate(0, chunk, 0, row, 0)
+                self.feed.stage_pixels((image, chunk, 0, top + row), count, offset)
 
-    def panel(self, image: Index, first: Index, units: int, ending: Ending) -> Multiply:
+    def panel(
+        self, image: Index, first: Index, units: int, ending: Ending, tiles: Index
+    ) -> Multiply:
         code, c, packed = self.arguments.code, self.kernel.contraction, self.arguments.packed
         vectors = ceil_div(units, c.lanes)
         weights = (
-            self._right(image, first, units) if self.kernel.right else self._own(first, vectors)
+            self._right(image, first, units)
+            if self.kernel.right
+            else self._own(first, vectors, tiles)
         )
 
         def multiply(top: Index, row: Index, pixels: int) -> Sums:
@@ -183,11 +208,11 @@ class _Factors:
 
         return multiply
 
-    def _own(self, first: Index, vectors: int) -> Panel:
+    def _own(self, first: Index, vectors: int, tiles: Index) -> Panel:
         code, c, packed = self.arguments.code, self.kernel.contraction, self.arguments.packed
         end, ahead = c.panel_start(first + vectors), None
         if c.vectors > self.schedule.vectors:
-            ahead = c.lookahead(code, packed[0], end, vectors, self.tiles)
+            ahead = c.lookahead(code, packed[0], end, vectors, tiles)
         panel = c.panel(packed, first, ahead)
         return panel.widened(code, self.room, c.steps, vectors) if self.room else panel
 
@@ -211,6 +236,8 @@ class MatmulMatcher(Matcher):
             yield partial(self._fuse, group, plain=True)
 
     def _fuse(self, group: Contracting, *, plain: bool) -> Fused:
+        if group.matrices and is_free(group.matrices.depth, group.matrices.units):
+            raise Declined("its depth or its columns are free")
         draft, right = Draft(self.groups), None
         data, epilogue = draft.input(group, plain=plain), draft.epilogue(group)
         if group.weights is None:

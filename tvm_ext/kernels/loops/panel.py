@@ -42,12 +42,12 @@ class Lookahead:
 
     weights: Array
     cursor: Array
-    lines: int
+    lines: Index
 
     def advance(self, code: Code) -> None:
         line = LINE_BYTES // np.dtype(self.weights.dtype).itemsize
         start = code.hold(self.cursor.load(0))
-        for number in code.loop(self.lines, unroll=True):
+        for number in code.loop(self.lines, unroll=isinstance(self.lines, int)):
             code.prefetch(self.weights, start + number * line)
         code.store(self.cursor, 0, start + self.lines * line)
 

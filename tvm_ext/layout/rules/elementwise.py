@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from tvm import relay
 
+from tvm_ext.ir import free_calls
 from tvm_ext.ir.builder import Tensor
 from tvm_ext.ir.graph import DYNAMIC, TensorType, constant
 from tvm_ext.ir.index_map import Shape
@@ -125,7 +126,8 @@ def broadcast(op: Operation) -> Relation:
 
     def plan(frame: Layout) -> Emitter:
         def emit(x: Placed) -> Emitted:
-            call = relay.broadcast_to(aligned(x, data.axes, frame).expr, frame.physical(shape))
+            source = aligned(x, data.axes, frame)
+            call = free_calls.broadcast_to(source.expr, frame.physical(shape), source.dtype)
             return Emitted(op.spanned(call), _lane(x, frame.padded_axes(shape)))
 
         return emit

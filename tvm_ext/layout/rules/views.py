@@ -102,6 +102,8 @@ def sub_pixel(op: Operation) -> Relation | Refusal:
     names, size = op.attrs["layout"], op.attrs["block_size"]
     if names not in ("NCHW", "NHWC"):
         return "its layout is neither NCHW nor NHWC"
+    if op.node.is_free:
+        return "its shape is free"
     deep, wide = op.operands[0].shape, op.results[0].shape
     if to_depth := op.name == "nn.space_to_depth":
         deep, wide = wide, deep
