@@ -79,9 +79,10 @@ def test_auto_scheduler():
     (task,) = [
         task for task in auto_scheduler.extract_tasks(mod, {}, TARGET)[0] if "relu" in task.desc
     ]
-    state = task.compute_dag.get_init_state()
-    (product,) = [stage.op for stage in state.stages if stage.op.name == "T_matmul_NT"]
-    state.split(product, state[product].iters[1], [7])
+    settings = {"sample_init_min_population": 4, "evolutionary_search_population": 32}
+    policy = auto_scheduler.SketchPolicy(task, params=settings, seed=0, verbose=0)
+    bounded = map(task.compute_dag.infer_bound_from_state, policy.sample_initial_population())
+    state = next(state for state in bounded if "(0,7)" in str(state))
     record = (
         auto_scheduler.MeasureInput(task, state),
         auto_scheduler.MeasureResult([1e-3], 0, "", 1, 0),
