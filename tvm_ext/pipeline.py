@@ -13,6 +13,7 @@ from tvm.target import Target
 from tvm_ext.codegen import build_with_stock, compile_library, reason_for_stock_build
 from tvm_ext.customization import KeepCustomized, ReleaseCustomized, is_graph_tuned
 from tvm_ext.ir.depth import require_compilable_depth, require_rewritable_depth
+from tvm_ext.ir.extremes import keep_extremes
 from tvm_ext.ir.modules import Arrays, as_module, bind
 from tvm_ext.ir.passes import PREFIX
 from tvm_ext.ir.static import is_placed_on_devices, obstacle_to_graph_executor
@@ -127,6 +128,7 @@ def build(
     }
     with explained(f"cannot compile for {target}", "Check that TVM supports the operator there."):
         if reason := reason_for_stock_build(target, cpu is not None, executor, runtime, kept):
+            mod = mod if kept else keep_extremes(mod)  # while the user's operators are hidden
             return build_with_stock(
                 _run("Release", [ReleaseCustomized(target)], mod),
                 targets,

@@ -55,7 +55,7 @@ def evaluate(mod: tvm.IRModule, inputs: Arrays) -> list[np.ndarray]:
         mod = keep_extremes(mod)
         if obstacle_to_graph_executor(mod):
             return _run_on_vm(mod, inputs)
-        return run_library(relay.build(mod, "llvm"), inputs)
+        return run_library(stock.build(mod, "llvm"), inputs)
 
 
 def _run_on_vm(mod: tvm.IRModule, inputs: Arrays) -> list[np.ndarray]:

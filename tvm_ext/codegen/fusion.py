@@ -10,6 +10,7 @@ from tvm_ext.codegen.fusion_limit import with_fusion_limit
 from tvm_ext.codegen.widening import widened
 from tvm_ext.ir import kernel_call
 from tvm_ext.ir.aliases import is_join
+from tvm_ext.ir.extremes import keep_extremes
 from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, with_body
 from tvm_ext.ir.kept import Kept
 from tvm_ext.ir.kernel_call import left_to_tvm, reason_for_tvm
@@ -71,7 +72,7 @@ def fuse(mod: tvm.IRModule, target: tvm.target.Target) -> Fused:
         stock, after = _legalize(
             relay.transform.InferType()(tvm.IRModule.from_expr(function)), before
         )
-        stock = typed(rewrite_functions(stock, with_fusion_limit))
+        stock = typed(rewrite_functions(keep_extremes(stock), with_fusion_limit))
         stock = relay.transform.InferType()(relay.transform.FuseOps(_fusion_level())(stock))
     legalized = _reasons(before.calls(), _NOT_SELECTED) - _reasons(after.calls())
     return Fused(stock["main"], finished, list(legalized))

@@ -9,6 +9,7 @@ from tvm import meta_schedule, relay
 from tvm.target import Target
 
 from tvm_ext.codegen.widening import widened
+from tvm_ext.ir.extremes import keep_extremes
 from tvm_ext.ir.graph import Node
 from tvm_ext.ir.kept import Kept, alone
 from tvm_ext.ir.mutator import rewrite
@@ -28,6 +29,7 @@ def optimized(call: Node, kept: Kept, target: Target) -> relay.Function:
         mod = typed(tvm.transform.Sequential(steps)(alone(call.expr.op, call.inputs)))
     if not kept.is_scheduled:  # TVM's own code will run, so it needs our guards
         mod = rewrite_functions(mod, lambda graph: rewrite(graph, partial(widened, target=target)))
+        mod = keep_extremes(mod)
     # A record expects its weights rewritten, even if the database is in scope without its flag.
     config = {_META_SCHEDULE: True} if meta_schedule.Database.current() is not None else {}
     with stock.safe_context(config, allow=stock.LAYOUT_PASSES, disable=["Legalize"]):
