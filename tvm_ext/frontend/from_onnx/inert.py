@@ -10,6 +10,7 @@ INERT = {
     "broadcast": "only permits the broadcasting that later versions always do",
     "consumed_inputs": "a hint for reusing memory",
     "hidden_size": _RESTATES,
+    "nodes_hitrates": "a hint for speed",
     "output_sequence": "only permits leaving out an output",
     "round_mode": _FLOAT8,
     "saturate": _FLOAT8,

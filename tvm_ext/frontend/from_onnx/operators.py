@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import onnx
 
+from tvm_ext.frontend.errors import Refusal
 from tvm_ext.frontend.from_onnx import converters, functions
 from tvm_ext.frontend.from_onnx.node import AUDITED_OPSET, RUNTIME_ONLY, Converter
 from tvm_ext.support.errors import Error
@@ -56,6 +57,11 @@ def unsupported(model: onnx.ModelProto) -> Iterator[str]:
         nodes, versions = pending.pop()
         for node in within(nodes):
             key = functions.key(node)
+            if node.domain == "com.microsoft.nchwc":
+                raise Refusal(
+                    "ONNX Runtime packed its weights for one CPU, and the file does not say which. "
+                    "Use the original model, or save it at the level ORT_ENABLE_EXTENDED."
+                )
             if key not in local:
                 if isinstance(name := find(node.domain, node.op_type, versions), str):
                     yield name

@@ -77,3 +77,8 @@ def early_activation(node: Node, x: Tensor) -> Tensor:
 def scaled(node: Node, x: Tensor) -> Tensor:
     x, bias = x * node.get("scale", 1.0), node.get("bias")
     return x + x.like(bias).along(1, x) if bias else x
+
+
+@converts("Elu", "Selu")
+def exponential_unit(node: Node, x: Tensor) -> Tensor:
+    return activated(node, node.op, [node["alpha"], node.get("gamma")], x)

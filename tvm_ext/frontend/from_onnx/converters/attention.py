@@ -45,7 +45,7 @@ def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def token_numbers(count: int) -> Tensor:
-    return Tensor.of(arrays.arange(count), "int32")
+    return arrays.positions(count).astype("int32")
 
 
 def lowered_unless(is_seen: Tensor, scores: Tensor, penalty: float | None = None) -> Tensor:
@@ -87,7 +87,7 @@ def _attend(
         scores += bias
     if mask:
         scores = lowered_unless(_unpadded(mask, batch, keys), scores, penalty)
-    if node.get("unidirectional") and queries > 1:
+    if node.get("unidirectional") and queries != 1:
         is_earlier = token_numbers(keys) < token_numbers(queries).reshape(-1, 1) + (past + 1)
         scores = lowered_unless(is_earlier, scores)
     return weighted_values(emit(relay.nn.softmax, scores, -1), value), scores

@@ -95,7 +95,7 @@ def _appended(past: Tensor | None, new: Tensor, starts: Tensor, capacity: int) -
     if past is None or not past.size or tokens == capacity:
         return new.resize(shape)
     offsets = token_numbers(capacity).reshape(-1, 1) - starts.reshape(-1, 1, 1, 1)
-    if tokens > 1:
+    if tokens != 1:
         sources = arrays.broadcast(offsets.clip(0, tokens - 1), shape)
         new = emit(relay.gather, new, 2, sources)
     return where(offsets < 0, past.resize(shape), where(offsets < tokens, new, 0))

@@ -33,7 +33,7 @@ def gather_elements(node: Node, x: Tensor, indices: Tensor) -> Tensor:
     return emit(relay.gather, x, axis, arrays.wrapped(indices, x.shape[axis]))
 
 
-@converts("GatherND")
+@converts("GatherND", "com.microsoft.GatherND")
 def gather_nd(node: Node, x: Tensor, indices: Tensor) -> Tensor:
     return arrays.gather_nd(x, indices, node.get("batch_dims", 0))
 
@@ -41,9 +41,28 @@ def gather_nd(node: Node, x: Tensor, indices: Tensor) -> Tensor:
 def _scatter(node: Node, rows: Tensor, positions: Tensor, updates: Tensor) -> Tensor:
     if not updates.size:
         return rows
-    mode = node.choice("reduction", _COMBINATIONS, "none")
-    updates = updates.reshape(positions.size, *rows.shape[1:])
-    return emit(relay.scatter_nd, rows, positions.reshape(1, -1), updates, mode)
+    updates, positions = updates.reshape(positions.size, *rows.shape[1:]), positions.reshape(1, -1)
+    if node.get("reduction") != "mean":
+        mode = node.choice("reduction", _COMBINATIONS, "none")
+        return emit(relay.scatter_nd, rows, positions, updates, mode)
+    ones = (arrays.broadcast(Tensor.of(1, "int64"), y.shape[:1]) for y in (rows, updates))
+    counts = _added(positions, *ones).along(0, rows)
+    if rows.is_float:
+        sums = _added(positions, rows.astype("float64"), updates.astype("float64"))
+        return (sums / counts.astype("float64")).astype(rows.dtype)
+    # The quotients and the remainders are summed apart, so that neither sum overflows.
+    wide = "uint64" if rows.dtype == "uint64" else "int64"
+    counts, values = counts.astype(wide), (rows.astype(wide), updates.astype(wide))
+    divisors = counts, arrays.take(counts, positions.reshape(-1), 0)
+    whole, rest = (
+        _added(positions, *(elementwise(op, *pair) for pair in zip(values, divisors, strict=True)))
+        for op in ("divide", "mod")
+    )
+    return (whole + elementwise("floor_divide", rest, counts)).astype(rows.dtype)
+
+
+def _added(positions: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
+    return emit(relay.scatter_nd, rows, positions, updates, "add")
 
 
 @converts("Scatter", "ScatterElements")

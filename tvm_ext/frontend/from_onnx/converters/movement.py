@@ -44,7 +44,14 @@ def constant(node: Node) -> Tensor:
 
 @converts("Range", "com.microsoft.Range", exact_types=True)
 def range_(node: Node, start: Tensor, limit: Tensor, delta: Tensor | None = None) -> Tensor:
-    return arrays.progression(start, limit, delta or start.like(1))
+    delta = delta or start.like(1)
+    if not start.is_float or start.array is None or limit.array is None:
+        return arrays.progression(start, limit, delta)
+    first, last, step = (operand.value.item() for operand in (start, limit, delta))
+    steps = np.where(arrays.arange(max(math.ceil((last - first) / step), 0)), step, first)
+    # ONNX Runtime, like the standard's definition, adds step by step, and rounds each sum.
+    sums = np.cumsum(steps, dtype=np.promote_types(start.dtype, "float32"))
+    return Tensor.of(sums, start.dtype)
 
 
 @converts("ConstantOfShape")

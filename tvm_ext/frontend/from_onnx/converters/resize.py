@@ -8,6 +8,8 @@ import numpy as np
 from tvm import relay
 
 from tvm_ext.frontend import arrays, limits, resampling
+from tvm_ext.frontend.from_onnx import integer_resizing
+from tvm_ext.frontend.from_onnx.interpolation import cubic_pieces
 from tvm_ext.frontend.from_onnx.node import Node, converts
 from tvm_ext.ir.builder import (
     Tensor,
@@ -65,7 +67,7 @@ class _Axis:
         return node.choice(_MODE, options, "asymmetric").astype("float32")
 
 
-@converts("Resize", "Upsample", since=7)
+@converts("Resize", "Upsample")
 def resize(
     node: Node,
     x: Tensor,
@@ -75,18 +77,20 @@ def resize(
 ) -> Tensor:
     if node.version < 11:
         roi, scales = None, roi
+    if node.version == 1:
+        scales = Tensor.of([1, 1, node["height_scale"], node["width_scale"]], "float32")
     axes = _axes(node, x, *(y if y and y.size else None for y in (roi, scales, sizes)))
     shape = [axes[a].new if a in axes else n for a, n in enumerate(x.shape)]
     limits.check_shape(shape)
     if 0 in shape:
         return Tensor.of(np.zeros(shape, x.dtype))
     method = node.choice("mode", {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2})
-    if method == 0:
+    if method == 0 or not axes:
         result = resampling.nearest(x, {a: _nearest(node, axis) for a, axis in axes.items()})
     elif method == 1 and (mode := _relay_mode(node, x, axes)):
         result = resampling.bilinear(x, [axes[2].new, axes[3].new], "NCHW", mode)
     elif not x.is_float:
-        raise Unsupported("interpolating integers is not supported")
+        result = _of_integers(node, x, axes, method)
     else:
         result = x
         for number, axis in axes.items():
@@ -97,6 +101,16 @@ def resize(
             inside = Tensor.of((at >= 0) & (at <= axis.old - 1)).along(number, x)
             result = where(inside, result, node["extrapolation_value"])
     return result
+
+
+def _of_integers(node: Node, x: Tensor, axes: dict[int, _Axis], method: int) -> Tensor:
+    if method == 1 and not node.get("antialias") and np.dtype(x.dtype).itemsize <= 4:
+        return integer_resizing.linear(x, {n: axis.sources(node) for n, axis in axes.items()})
+    if x.dtype != "uint8" or not node.get("antialias"):
+        raise Unsupported(f"this kind of interpolation is not supported on {x.dtype}")
+    for number in sorted(axes, reverse=True):
+        x = integer_resizing.filtered(x, number, *_taps(node, axes[number], radius=method))
+    return x
 
 
 def _axes(
@@ -122,7 +136,11 @@ def _axes(
         number: _Axis(x.shape[number], int(after), float(factor), (start, end))
         for number, after, factor, (start, end) in zip(numbers, new, factors, regions, strict=True)
     }
-    return {n: a for n, a in axes.items() if a != _Axis(a.old, a.old, 1)}
+    # Like ONNX Runtime and PyTorch, copy where a scale is too near to 1 to change the size.
+    same = {n for n, a in axes.items() if a.old == a.new and a.region == (0, 1)}
+    if len(same) < len(axes) and not node.get("antialias"):
+        same = {n for n in same if axes[n].scale == 1}
+    return {n: a for n, a in axes.items() if n not in same}
 
 
 def _nearest(node: Node, axis: _Axis) -> np.ndarray:
@@ -133,28 +151,34 @@ def _nearest(node: Node, axis: _Axis) -> np.ndarray:
 def _relay_mode(node: Node, x: Tensor, axes: dict[int, _Axis]) -> str | None:
     """The mode in which Relay's bilinear resize does the same, if there is one."""
     mode = node.get(_MODE, "asymmetric").removeprefix("pytorch_")
-    whole = all(a.new > 1 and math.isclose(a.old * a.scale, a.new) for a in axes.values())
+    whole = all(
+        a.new > 1 and math.isclose(a.old * a.scale, a.new, rel_tol=2**-22) for a in axes.values()
+    )
     plain = x.rank == 4 and x.is_float and axes.keys() == {2, 3} and not node.get("antialias")
     known = mode in ("align_corners", "asymmetric", "half_pixel")
     return mode if whole and plain and known else None
 
 
 def _taps(node: Node, axis: _Axis, *, radius: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each output pixel, the input pixels that it reads and their weights."""
-    squeeze = min(axis.scale, 1) if node.get("antialias") else 1
+    """For each output pixel, the input pixels that it reads and their weights, in float32."""
+    squeeze = 1 / (1 / np.float32(min(axis.scale, 1) if node.get("antialias") else 1))
     reach, at = math.ceil(radius / squeeze), axis.sources(node)[:, None]
     limits.check_shape([axis.new, 16 * reach], elements=limits.MADE_ELEMENTS)
-    taps = np.floor(at) + np.arange(1 - reach, reach + 1)
-    distance = abs(taps - at) * squeeze
+    taps = np.floor(at) + np.arange(1 - reach, reach + 1, dtype="float32")
+    distance = abs(taps - (at + 0.5) + 0.5) * squeeze if node.get("antialias") else abs(taps - at)
     weights = np.maximum(1 - distance, 0)
     if radius == 2:
-        a = node["cubic_coeff_a"]
-        near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-        far = a * (((distance - 5) * distance + 8) * distance - 4)
-        weights = np.select([distance <= 1, distance < 2], [near, far])
+        weights = np.select(
+            [distance < 1, distance < 2], cubic_pieces(distance, node["cubic_coeff_a"])
+        )
     if node.get("exclude_outside"):
         weights = weights * ((taps >= 0) & (taps < axis.old))
-    return taps.clip(0, axis.old - 1), np.nan_to_num(weights / weights.sum(1, keepdims=True))
+    total, pixels = weights.cumsum(1)[:, -1:], taps.clip(0, axis.old - 1)
+    for tap in range(1, 2 * reach):  # a pixel at the edge gets one weight for all its repeats
+        repeats = pixels[:, tap] == pixels[:, tap - 1]
+        weights[repeats, tap] += weights[repeats, tap - 1]
+        weights[repeats, tap - 1] = 0
+    return pixels, np.nan_to_num(weights * (1 / total))
 
 
 def _blended(x: Tensor, axis: int, taps: np.ndarray, weights: np.ndarray) -> Tensor:

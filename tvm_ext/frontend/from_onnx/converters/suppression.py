@@ -1,0 +1,22 @@
+"""Non-maximum suppression, through TVM's own converter."""
+
+import numpy as np
+from tvm.relay.frontend import onnx as tvm_onnx
+
+from tvm_ext.frontend.from_onnx.node import Node, converts
+from tvm_ext.ir.builder import Tensor, emit_all
+
+
+@converts("NonMaxSuppression")
+def non_max_suppression(
+    node: Node, boxes: Tensor, scores: Tensor, *bounds: Tensor | None
+) -> tuple[Tensor, ...]:
+    count, overlap, least = (*bounds, None, None, None)[:3]
+    if count is None or (count.array is not None and count.array.item() <= 0):
+        return (Tensor.of(np.zeros((0, 3), "int64")),)  # TVM would keep all boxes
+    # TVM also suppresses at an overlap that equals the threshold, and never at a threshold of 0.
+    overlap = (overlap or boxes.like(0)) * (1 + 2**-23) + 1e-30
+    convert = tvm_onnx.NonMaxSuppression.get_converter(node.version)
+    attrs = {"center_point_box": node["center_point_box"]}
+    operands = boxes, scores, count, overlap, least or scores.like(-np.inf)
+    return tuple(emit_all(lambda *exprs: convert(tvm_onnx.onnx_input(exprs), attrs, {}), *operands))
