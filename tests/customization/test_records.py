@@ -74,8 +74,11 @@ def test_meta_schedule_for_a_convolution_with_its_batch_norm_folded():
     assert reason.startswith("nn.conv2d")
 
 
-def test_auto_scheduler():
-    mod = two_layers()
+def test_auto_scheduler_with_rewritten_weights():
+    layouts = {"data_layout": "NHWC", "kernel_layout": "HWIO", "kernel_size": 3, "channels": 14}
+    y = relay.nn.conv2d(relay.var("x", shape=(1, 6, 6, 4)), weight(3, 3, 4, 14), **layouts)
+    y = relay.nn.relu(relay.nn.bias_add(y, weight(14, seed=1), axis=3))
+    mod = module(relay.nn.softmax(relay.reshape(y, (4, 56))))
     (task,) = [
         task for task in auto_scheduler.extract_tasks(mod, {}, TARGET)[0] if "relu" in task.desc
     ]
