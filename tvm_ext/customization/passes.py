@@ -26,6 +26,8 @@ from tvm_ext.layout.custom import has_own_rule
 from tvm_ext.support import stock
 from tvm_ext.support.target import resolve_target
 
+Known = dict[str, Kept | None]  # by operator
+
 
 def KeepCustomized(
     target: Target | str | None = None, *, records: bool = True
@@ -39,12 +41,20 @@ def KeepCustomized(
         target: A TVM target. The default is the current one, or else this machine's CPU.
         records: Look for records too. They are made for graphs whose scales are folded.
     """
+    return keep_customized(target, records=records, known=None)
+
+
+def keep_customized(
+    target: Target | str | None, *, records: bool, known: Known | None
+) -> tvm.transform.Pass:
+    """Asking about an operator takes milliseconds, so the passes of one build share `known`."""
 
     def run(mod: tvm.IRModule) -> tvm.IRModule:
         resolved = resolve_target(target)
         if records and tuners_in_scope():
             mod = typed(rewrite_functions(mod, lambda graph: _keep_tuned(graph, resolved)))
-        hooked = rewrite_functions(mod, lambda graph: _keep_hooked(graph, resolved))
+        kept = {} if known is None else known
+        hooked = rewrite_functions(mod, lambda graph: _keep_hooked(graph, resolved, kept))
         if hooked is mod:
             return mod
         return rewrite_functions(typed(hooked), lambda graph: _folded(graph, resolved))
@@ -81,20 +91,26 @@ def ReleaseCustomized(target: Target | str | None = None) -> tvm.transform.Pass:
     return module_pass("ReleaseCustomized", run, opt_level=0)
 
 
-def _keep_hooked(graph: Graph, target: Target) -> relay.Expr:
+def _keep_hooked(graph: Graph, target: Target, known: Known) -> relay.Expr:
+    composites = []
+    for call in graph.calls():
+        if call.op and call.op not in known:
+            known[call.op] = _hooked(call.op, target)
+        # Our passes leave a dynamic call alone, and may yet fix its shape.
+        if call.op and (kept := known[call.op]) and call.is_static:
+            composites.append(kept.hide(call))
+    return merged(graph, composites)
+
+
+def _hooked(op: str, target: Target) -> Kept | None:
     alters = stock.is_enabled(relay.transform.AlterOpLayout())
-    kept: dict[str, Kept] = {}
-    for op in dict.fromkeys(call.op for call in graph.calls() if call.op):
-        hooks = users_hooks(op, target, alters_layouts=alters)
-        names = {name for name, _ in hooks}
-        # With a layout rule, the user has asked for the operator to take part in our passes.
-        if hooks and (ALTER_LAYOUT in names or not has_own_rule(op)):
-            yours = " and ".join(f"your {name} of {owner}" for name, owner in hooks)
-            kept[op] = Kept(f"{op}: {yours}", not names.isdisjoint({ALTER_LAYOUT, STRATEGY}))
-    # Our passes leave a dynamic call alone, and may yet fix its shape.
-    return merged(
-        graph, [kept[c.op].hide(c) for c in graph.calls() if c.op in kept and c.is_static]
-    )
+    hooks = users_hooks(op, target, alters_layouts=alters)
+    names = {name for name, _ in hooks}
+    # With a layout rule, the user has asked for the operator to take part in our passes.
+    if not hooks or (has_own_rule(op) and ALTER_LAYOUT not in names):
+        return None
+    yours = " and ".join(f"your {name} of {owner}" for name, owner in hooks)
+    return Kept(f"{op}: {yours}", not names.isdisjoint({ALTER_LAYOUT, STRATEGY}))
 
 
 def _folded(graph: Graph, target: Target) -> relay.Expr:
