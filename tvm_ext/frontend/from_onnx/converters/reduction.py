@@ -52,10 +52,10 @@ def _reduced(op: str, x: Tensor, axes: list[int], *, keep: bool) -> Tensor:
     result = emit(_REDUCTIONS[op], x, axes, keepdims=keep)
     if op not in ("ReduceMax", "ReduceMin") or not x.is_float:
         return result
-    # TVM starts from the last finite number, so it misses a result that is infinite. Attention
+    # Stock TVM starts from the last finite number, so it misses an infinite result. Attention
     # tells a fully masked row by that.
     neutral = x.like(_neutral(op, x))
-    others = elementwise("not_equal", x, neutral).astype(x.dtype)
+    others = where(x.equals(neutral), x.like(0), 1)
     return where(emit(relay.max, others, axes, keepdims=keep) > 0, result, neutral)
 
 
