@@ -176,12 +176,14 @@ def test_quantize_linear_rounds_halves_to_even(tmp_path):
 
 def test_shapes_that_depend_on_the_data_run_on_the_vm(tmp_path):
     text = """g (float[1,30,4] boxes, float[1,2,30] scores) => (picked, where) {
-        kept = NonMaxSuppression(boxes, scores, count, overlap)
+        kept = NonMaxSuppression(boxes, scores, count, overlap, least)
         column = Gather<axis=1>(kept, two)
         picked = Gather<axis=1>(boxes, column)
         positive = Relu(scores)
         where = NonZero(positive) }"""
-    path = write(tmp_path, text, count=[8], overlap=np.float32([0.2]), two=2)
+    path = write(
+        tmp_path, text, count=[25], overlap=np.float32([0.2]), two=2, least=np.float32([-0.7])
+    )
     mod, _ = tvm_ext.load(path)
     inputs = random_inputs(mod)
     machine = tvm.runtime.vm.VirtualMachine(relay.vm.compile(mod, "llvm"), tvm.cpu())

@@ -1,10 +1,11 @@
 """Non-maximum suppression, through TVM's own converter."""
 
 import numpy as np
+from tvm import relay
 from tvm.relay.frontend import onnx as tvm_onnx
 
 from tvm_ext.frontend.from_onnx.node import Node, converts
-from tvm_ext.ir.builder import Tensor, emit_all
+from tvm_ext.ir.builder import Tensor, emit, emit_all, where
 
 
 @converts("NonMaxSuppression")
@@ -18,5 +19,8 @@ def non_max_suppression(
     overlap = (overlap or boxes.like(0)) * (1 + 2**-23) + 1e-30
     convert = tvm_onnx.NonMaxSuppression.get_converter(node.version)
     attrs = {"center_point_box": node["center_point_box"]}
-    operands = boxes, scores, count, overlap, least or scores.like(-np.inf)
+    # TVM takes a score that is not positive for a box that is gone, so it gets the scores' ranks.
+    ranks = emit(relay.argsort, emit(relay.argsort, scores, is_ascend=False), dtype="float32")
+    keys = where(scores > least.reshape(), 2**24 - ranks, 0) if least else 2**24 - ranks
+    operands = boxes, keys, count, overlap, keys.like(0)
     return tuple(emit_all(lambda *exprs: convert(tvm_onnx.onnx_input(exprs), attrs, {}), *operands))
