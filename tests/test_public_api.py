@@ -44,6 +44,7 @@ PUBLIC = {
         "ClaimOperators": ("(targets)"),
         "FoldScales": ("()"),
         "KeepCustomized": ("(target=None, *, records=True)"),
+        "FuseQdq": ("()"),
         "LowerQuantized": ("()"),
         "PackLayouts": ("(block=None)"),
         "PrepareInference": ("()"),

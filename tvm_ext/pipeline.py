@@ -20,7 +20,7 @@ from tvm_ext.ir.static import is_placed_on_devices, obstacle_to_graph_executor
 from tvm_ext.kernels import Chooser, Cpu, SelectKernels
 from tvm_ext.layout import PackLayouts
 from tvm_ext.partition import ClaimOperators, Partition
-from tvm_ext.quantized import LowerQuantized
+from tvm_ext.quantized import FuseQdq, LowerQuantized
 from tvm_ext.simplify import ApplyRules, FoldScales, PrepareInference, Simplify, UserRule, UserRules
 from tvm_ext.support import stock
 from tvm_ext.support.devices import Targets, resolve_targets
@@ -217,6 +217,7 @@ def _optimize(
     if not as_written:
         stages += [keep_hooked, PrepareInference(), with_yours, FoldScales()]
         stages += [with_yours] if yours.rules else []
+        stages.append(FuseQdq())
     if backends:
         stages.append(Partition(backends, mod_name=mod_name))
     stages += [KeepCustomized(target, records=not as_written), LowerQuantized()]

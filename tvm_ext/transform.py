@@ -16,7 +16,7 @@ from tvm_ext.partition import (
     Region,
     TransferCost,
 )
-from tvm_ext.quantized import LowerQuantized
+from tvm_ext.quantized import FuseQdq, LowerQuantized
 from tvm_ext.simplify import (
     ApplyRules,
     DeduplicateConstants,
@@ -39,6 +39,7 @@ __all__ = [
     "EliminateNoOps",
     "FoldConstants",
     "FoldScales",
+    "FuseQdq",
     "KeepCustomized",
     "LowerQuantized",
     "Operator",

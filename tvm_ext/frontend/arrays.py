@@ -20,6 +20,7 @@ from tvm_ext.ir.builder import (
     where,
 )
 from tvm_ext.ir.graph import DYNAMIC
+from tvm_ext.ir.quantized_arrays import as_stored
 from tvm_ext.ir.sizes import exact_quotient, is_free
 from tvm_ext.support.errors import Error
 
@@ -121,7 +122,7 @@ def take(x: Tensor, indices: Tensor | np.ndarray, axis: int) -> Tensor:
         raise Error(f"an index lies outside an axis of {extent}")
     else:
         indices = Tensor.of(indices.array % max(extent, 1), "int32")
-    return emit(relay.take, x, indices, axis=axis)
+    return emit(relay.take, as_stored(x, indices), indices, axis=axis)
 
 
 def wrapped(indices: Tensor, extent: Any) -> Tensor:
@@ -182,7 +183,7 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None, out_dtype: str 
         raise Error(f"rows of {x.shape[-1]} values cannot be multiplied with rows of {depth}")
     rows = x.reshape(math.prod(x.shape[:-1]), depth)
     if depth:
-        product = emit(relay.nn.dense, rows, weight, units, out_dtype)
+        product = emit(relay.nn.dense, rows, as_stored(weight, rows), units, out_dtype)
     else:
         product = broadcast(Tensor.of(0, out_dtype or x.dtype), (rows.shape[0], units))
     return (product if bias is None else product + bias).reshape(*x.shape[:-1], units)

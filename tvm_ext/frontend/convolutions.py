@@ -10,6 +10,7 @@ from tvm_ext.ir.builder import (
     Tensor,
     emit,
 )
+from tvm_ext.ir.quantized_arrays import as_stored
 from tvm_ext.ir.windows import Window
 from tvm_ext.support.errors import Error
 
@@ -49,7 +50,7 @@ def convolve(x: Tensor, weight: Tensor, window: Window, groups: int, out_dtype: 
         return arrays.squeeze(convolve(x, weight, window.as_2d(), groups, out_dtype), [2])
     attrs = {**sliding_attrs(window, "kernel_size"), "groups": groups, "channels": weight.shape[0]}
     build = relay.nn.conv2d if x.rank == 4 else relay.nn.conv3d
-    return emit(build, x, weight, **attrs, out_dtype=out_dtype)
+    return emit(build, x, as_stored(weight, x), **attrs, out_dtype=out_dtype)
 
 
 def convolve_transposed(x: Tensor, weight: Tensor, forward: Window, groups: int = 1) -> Tensor:
@@ -61,7 +62,8 @@ def convolve_transposed(x: Tensor, weight: Tensor, forward: Window, groups: int 
     if is_plain and all(0 <= a.before < a.taps and -a.stride < a.overhang < a.taps for a in axes):
         attrs = Window(replace(a, after=max(a.overhang, 0)) for a in axes).attrs("kernel_size")
         attrs["output_padding"] = tuple(max(-a.overhang, 0) for a in axes)
-        return emit(relay.nn.conv2d_transpose, x, weight, channels=weight.shape[1], **attrs)
+        stored = as_stored(weight, x)
+        return emit(relay.nn.conv2d_transpose, x, stored, channels=weight.shape[1], **attrs)
     # TVM's own operator covers only that case; the rest is a convolution of a spread input.
     strides = [a.stride for a in axes]
     spread = emit(relay.nn.dilate, x, [1, 1, *strides]) if max(strides) > 1 else x

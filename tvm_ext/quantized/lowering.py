@@ -5,11 +5,13 @@ from tvm import relay
 
 from tvm_ext.ir.builder import building
 from tvm_ext.ir.graph import Graph, Kind, Node, address, same, with_body
+from tvm_ext.ir.kept import Kept
 from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.passes import module_pass, open_functions, with_functions
 from tvm_ext.ir.quantization import Arithmetic, arithmetic_of
 from tvm_ext.quantized import litert, onnx, products
 from tvm_ext.quantized.calls import QnnCall, Rule
+from tvm_ext.quantized.weights import stays_packed
 
 _RULES: dict[Arithmetic, dict[str, Rule]] = {
     Arithmetic.TVM: products.RULES,
@@ -24,6 +26,7 @@ def LowerQuantized() -> tvm.transform.Pass:
         qnn.conv2d(x, w, zero_point, ...)  ->  nn.conv2d(int16(x) - zero_point, int16(w))
 
     A function that `load` has marked gets LiteRT's or ONNX's rounding; any other keeps TVM's.
+    Only the weights that kernels read in packed blocks stay a `qnn.dequantize` of their constant.
     """
     return module_pass("LowerQuantized", _lower_module, opt_level=0)
 
@@ -43,12 +46,13 @@ def _lower_function(function: relay.Function, arithmetic: Arithmetic) -> relay.F
 
     def lower(node: Node, inputs: list[relay.Expr]) -> relay.Expr:
         expr = node.with_inputs(inputs)
-        if node.op and node.op.startswith("qnn."):
+        is_packed = arithmetic is not Arithmetic.TVM and stays_packed(node)
+        if node.op and node.op.startswith("qnn.") and not is_packed:
             rule = _RULES[arithmetic].get(node.op)
             with building(expr.span):
                 lowered = rule(QnnCall(node, new)) if rule else None
             expr = lowered.expr if lowered else _stock(node, inputs, finished)
-        elif node.kind is Kind.CALL and _is_local(expr.op):
+        elif node.kind is Kind.CALL and _is_local(expr.op) and Kept.of(node) is None:
             callee = _lower_function(expr.op, arithmetic)
             if not same(callee, expr.op):
                 expr = relay.Call(callee, expr.args, expr.attrs, expr.type_args, expr.span)

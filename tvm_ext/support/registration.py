@@ -18,7 +18,7 @@ _PASSES = (
     *("AnnotateAndMerge", "ApplyRules", "ClaimOperators", "ConvertLayout", "DeduplicateConstants"),
     *("EliminateNoOps", "FoldConstants", "FoldScales", "KeepCustomized", "LowerQuantized"),
     *("PackLayouts", "Partition", "PrepareInference", "ReleaseCustomized", "Simplify"),
-    "SinkLayoutTransforms",
+    *("FuseQdq", "SinkLayoutTransforms"),
 )
 FUNCTIONS = {
     f"tir.usmp.algo.{USMP_ALGORITHM}": "tvm_ext.memory.usmp:allocate",

@@ -35,6 +35,7 @@ SIMPLE: dict[str, Callable[..., Value]] = {
     "floor": tir.floor,
     "ceil": tir.ceil,
     "round": tir.round,
+    "round_even": tir.nearbyint,
     "left_shift": lambda a, b: a << b,
     "right_shift": lambda a, b: a >> b,
     "bitwise_and": lambda a, b: a & b,

@@ -68,6 +68,15 @@ class Cpu(abc.ABC):
     def integer_product(self, inputs: Bounds, weights: Bounds) -> Product:
         """The fastest exact step. Both bounds are within int16, and the inputs' include zero."""
 
+    def block_product(self, top: int) -> Product:
+        """An exact step without a shift, for int8 inputs and weights from 0 to `top`."""
+        return self.integer_product((-128, 127), (0, top))
+
+    @property
+    def widens_float16(self) -> bool:
+        """Whether one instruction does."""
+        return True
+
     def integer_depthwise(self, inputs: Bounds, weights: Bounds) -> Depthwise:
         """The fastest step. The caller checks that one in float32 is exact."""
         return Depthwise()

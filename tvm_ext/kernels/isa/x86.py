@@ -9,6 +9,7 @@ from tvm import tir
 from tvm.target import codegen
 
 from tvm_ext.kernels.emit.code import Array, Code
+from tvm_ext.kernels.emit.indices import as_expr
 from tvm_ext.kernels.emit.steps import LITERAL, LOAD, Bounds, Step
 from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import (
@@ -190,7 +191,7 @@ class _ShortRuns(_Pmaddubsw):
         if risk is None:
             yield self
             return
-        is_safe = code.hold(risk).equal(0)
+        is_safe = as_expr(code.hold(risk)).equal(0)
         with code.when(is_safe):
             yield self
         with code.when(tir.Not(is_safe)):

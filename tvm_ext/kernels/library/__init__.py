@@ -2,6 +2,7 @@
 
 from tvm_ext.kernels.library import (
     attention,
+    blocked,
     convolution,
     elementwise,
     free_product,
@@ -16,6 +17,7 @@ from tvm_ext.kernels.library import (
 MATCHERS = (
     attention.AttentionMatcher,
     sliding.SlidingMatcher,
+    blocked.BlockedMatcher,
     free_product.FreeProductMatcher,
     matmul.MatmulMatcher,
     convolution.ConvolutionMatcher,

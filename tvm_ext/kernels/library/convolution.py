@@ -25,6 +25,8 @@ from tvm_ext.kernels.select.matcher import CHEAP_STEPS, Draft, Fused, Matcher, P
 
 @dataclass(frozen=True)
 class Convolution(ContractionKernel):
+    plan: winograd.Plan
+
     @property
     def kind(self) -> str:
         return "conv2d"
@@ -34,7 +36,7 @@ class Convolution(ContractionKernel):
         return most(self.contraction.batch) * self.contraction.cycles
 
     def schedules(self) -> list[Schedule]:
-        options = self._direct() + winograd.options(self.cpu, self.contraction)
+        options = self._direct() + winograd.options(self.cpu, self.plan)
         return [schedule for _, schedule in sorted(options)]
 
     def _direct(self) -> list[tuple[float, Schedule]]:
@@ -65,7 +67,7 @@ class Convolution(ContractionKernel):
 
     def pack(self, weights: Sequence[np.ndarray], schedule: Schedule) -> list[np.ndarray]:
         if schedule.winograd:
-            return winograd.pack(self.contraction, weights[0], schedule)
+            return winograd.pack(self.plan, weights[0], schedule)
         return self.contraction.pack(weights[0], schedule.vectors)
 
     def overwritable(self, schedule: Schedule) -> Formula | None:
@@ -73,7 +75,7 @@ class Convolution(ContractionKernel):
 
     def emit(self, arguments: Arguments, schedule: Schedule) -> None:
         if schedule.winograd:
-            winograd.Loops(self, arguments, schedule).emit()
+            winograd.Loops(self, self.plan, arguments, schedule).emit()
             return
         code, c, band, packed = arguments.code, self.contraction, schedule.band, arguments.packed
         rows, columns = c.window.rows.outputs, c.window.columns.outputs
@@ -114,5 +116,7 @@ class ConvolutionMatcher(Matcher):
         data, epilogue = draft.input(group, plain=plain), draft.epilogue(group)
         if data.cost > CHEAP_STEPS:
             raise Declined("its input takes too long to compute for each tap")
-        kernel = Convolution(self.cpu, draft.contraction(group, data), data, epilogue)
-        return draft.finish(kernel, group)
+        assert group.weights
+        c = draft.contraction(group, data)
+        plan = winograd.Plan.of(self.cpu, c, data, group.weights)
+        return draft.finish(Convolution(self.cpu, c, data, epilogue, plan), group)

@@ -1,4 +1,4 @@
-"""Rows of an embedding that is also a dense layer's weight, read from that layer's panels.
+"""Rows of an embedding, read from packed weights: a dense layer's panels, or blocks of a few bits.
 
 A language model's largest weight is thus stored once.
 """
@@ -10,14 +10,21 @@ from functools import partial
 import numpy as np
 
 from tvm_ext.ir.graph import Kind, Node
+from tvm_ext.ir.index_map import Shape
+from tvm_ext.ir.quantized_arrays import read_block_weight
 from tvm_ext.ir.sizes import most
 from tvm_ext.kernels.arguments import Arguments
+from tvm_ext.kernels.emit.code import Array, Code
 from tvm_ext.kernels.emit.formula import Formula
-from tvm_ext.kernels.emit.indices import INDEX, greatest, least, quotient
+from tvm_ext.kernels.emit.indices import INDEX, Index, greatest, least, quotient
 from tvm_ext.kernels.emit.places import Place
+from tvm_ext.kernels.emit.vectors import Value, convert
 from tvm_ext.kernels.kernel import Kernel, Schedule, schedules_of
+from tvm_ext.kernels.library.blocked import Blocked, BlockedMatcher, read_blocks
 from tvm_ext.kernels.library.matmul import Matmul, MatmulMatcher
-from tvm_ext.kernels.select.anchors import Contracting
+from tvm_ext.kernels.loops.blocks import Blocks
+from tvm_ext.kernels.loops.contraction import Contraction
+from tvm_ext.kernels.select.anchors import Weights
 from tvm_ext.kernels.select.formulas import Declined, Operands
 from tvm_ext.kernels.select.matcher import Fused, Matcher, Proposal
 
@@ -26,7 +33,9 @@ from tvm_ext.kernels.select.matcher import Fused, Matcher, Proposal
 class Lookup(Kernel):
     count: int
     index: Formula  # is clamped to the table
-    dense: Matmul
+    table: Contraction | Blocks
+    vectors: int  # of a panel
+    shape: Shape  # of the table
 
     @property
     def kind(self) -> str:
@@ -34,46 +43,71 @@ class Lookup(Kernel):
 
     @property
     def cycles(self) -> float:
-        return 8 * most(self.count) * self.dense.contraction.channels
+        return 8 * most(self.count) * self.shape[1]
 
     def schedules(self) -> list[Schedule]:
-        """Only the packing that suits the dense layer."""
-        return [Schedule(vectors=best.vectors) for best in schedules_of(self.dense)[:1]]
+        return [Schedule(vectors=self.vectors)]
 
     def pack(self, weights: Sequence[np.ndarray], schedule: Schedule) -> list[np.ndarray]:
-        return self.dense.pack(weights, schedule)
+        if isinstance(self.table, Blocks):
+            return self.table.pack(weights, self.vectors)
+        return self.table.pack(weights[0], self.vectors)
 
     def emit(self, arguments: Arguments, schedule: Schedule) -> None:
-        code, c = arguments.code, self.dense.contraction
-        width = schedule.vectors * c.lanes
+        code, (rows, columns) = arguments.code, self.shape
+        read = self.table.row if isinstance(self.table, Blocks) else self._row
         for (number,) in code.tasks(self.count):
             index = arguments.value(self.index, Place((self.count,), (number,), 1), dtype=INDEX)
-            unit = code.hold(greatest(least(index, self.dense.columns - 1), 0))
-            first = code.hold(quotient(unit, width) * width)
-            stride = code.hold(least(width, c.vectors * c.lanes - first))  # the last is narrower
-            for channel in code.loop(c.channels):
-                weight = arguments.packed[0].load(first * c.depth + channel * stride + unit - first)
-                code.store(arguments.result, number * c.channels + channel, weight)
+            unit = code.hold(greatest(least(index, rows - 1), 0))
+            for column, value in read(code, arguments.packed, self.vectors, unit):
+                code.store(arguments.result, number * columns + column, value)
+
+    def _row(
+        self, code: Code, packed: Sequence[Array], vectors: int, unit: Index
+    ) -> Iterator[tuple[Index, Value]]:
+        c = self.table
+        assert isinstance(c, Contraction)
+        width, zeros = vectors * c.lanes, c.panel(packed, 0).zeros
+        first = code.hold(quotient(unit, width) * width)
+        stride = code.hold(least(width, c.vectors * c.lanes - first))  # the last is narrower
+        for channel in code.loop(c.channels):
+            stored = packed[0].load(first * c.depth + channel * stride + unit - first)
+            weight = convert(stored, "float32")
+            yield channel, weight - zeros.load(unit) if zeros else weight
 
 
 class LookupMatcher(Matcher):
     def proposals(self, node: Node) -> Iterator[Proposal]:
-        if node.op != "take" or node.inputs[0].kind is not Kind.CONSTANT or not node.is_static:
+        if node.op != "take" or not node.is_static or not node.inputs[1].tensor.elements:
             return
         table, how = node.inputs[0], [node.attrs[key] for key in ("axis", "batch_dims", "mode")]
         if how != [0, 0, "clip"] or table.tensor.dtype != "float32" or len(table.shape) != 2:
             return
+        is_blocked = read_block_weight(node) is not None
+        if not is_blocked and table.kind is not Kind.CONSTANT:
+            return
+        matcher = (BlockedMatcher if is_blocked else MatmulMatcher)(self.groups)
         for group in list(self.groups.by_exit.values()) if len(table.users) > 1 else ():
-            is_dense = isinstance(group, Contracting) and group.node.op == "nn.dense"
-            if is_dense and group.weights and group.node.inputs[1] is table:
-                for proposal in MatmulMatcher(self.groups).proposals(group.exit):
-                    yield partial(self._fuse, node, proposal)
+            if group.node.op == "nn.dense" and group.node.inputs[1] is table:
+                for proposal in matcher.proposals(group.exit):
+                    yield partial(self._tied, node, proposal)
+        if is_blocked:
+            yield partial(self._fuse, node, 1, *read_blocks(table, self.cpu))
 
-    def _fuse(self, node: Node, proposal: Proposal) -> Fused:
-        dense, indices = proposal(), node.inputs[1]
-        if type(dense.kernel) is not Matmul or not indices.tensor.elements:
+    def _tied(self, node: Node, proposal: Proposal) -> Fused:
+        """In the packing that suits the dense layer."""
+        dense = proposal()
+        kernel, options = dense.kernel, schedules_of(dense.kernel)
+        if not isinstance(kernel, Matmul) or not options:
             raise Declined("take has no kernel of ours")
-        operands = Operands(self.groups.stored, computed={node: None})
+        table = kernel.blocks if isinstance(kernel, Blocked) else kernel.contraction
+        return self._fuse(node, options[0].vectors, table, dense.weights)
+
+    def _fuse(
+        self, node: Node, vectors: int, table: Contraction | Blocks,
+        weights: tuple[tuple[Node, Weights], ...],
+    ) -> Fused:  # fmt: skip
+        operands, indices = Operands(self.groups.stored, computed={node: None}), node.inputs[1]
         index = operands.formula(indices, self.groups.feeders(node))
-        kernel = Lookup(self.cpu, indices.tensor.elements, index, dense.kernel)
-        return Fused(kernel, operands, dense.weights)
+        count, shape = indices.tensor.elements, node.inputs[0].shape
+        return Fused(Lookup(self.cpu, count, index, table, vectors, shape), operands, weights)

@@ -1,33 +1,49 @@
-"""The three linear maps of Winograd's F(m, 3), and code for two of them.
+"""The three linear maps of Winograd's F(m, 3), and code for them.
 
 See Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks" (2016).
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from tvm import tir
 
 from tvm_ext.kernels.emit.code import Code
-from tvm_ext.kernels.emit.vectors import Value, lanes_of, literal
+from tvm_ext.kernels.emit.vectors import Value, element_type, lanes_of, literal
 
 # By m, besides the point at infinity. A larger m would cost a digit of accuracy.
 POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 0.75, -0.75, 1.5, -1.5)}
+_WHOLE_POINTS = {**POINTS, 4: (0, 1, -1, 2, -2)}
+
+
+def _points(m: int, whole: bool) -> tuple[float, ...]:
+    return (_WHOLE_POINTS if whole else POINTS)[m]
 
 
 @functools.cache
-def matrices(m: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The input, weight and output transforms."""
-    points = np.array(POINTS[m], "float64")
+def matrices(m: int, whole: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The input, weight and output transforms. `whole` ones give `gain(m)` times the result."""
+    points = np.array(_points(m, whole), "float64")
     others = [np.delete(points, i) for i in range(len(points))]
-    scales = np.array([np.prod(p - roots) for p, roots in zip(points, others, strict=True)])
 
     def powers(count: int) -> np.ndarray:
         return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
 
     inputs = np.vstack([_with_roots(roots, m + 2) for roots in (*others, points)])
-    return inputs, powers(3) / np.append(scales, 1)[:, None], powers(m).T
+    if whole:
+        return inputs, powers(3), powers(m).T * (gain(m) / _scales(m, whole))
+    return inputs, powers(3) / _scales(m, whole)[:, None], powers(m).T
+
+
+def _scales(m: int, whole: bool) -> np.ndarray:
+    points = _points(m, whole)
+    return np.array([math.prod(p - q for q in points if q != p) for p in points] + [1])
+
+
+def gain(m: int) -> int:
+    return math.lcm(*_scales(m, True).tolist())
 
 
 def _with_roots(roots: np.ndarray, length: int) -> np.ndarray:
@@ -35,31 +51,43 @@ def _with_roots(roots: np.ndarray, length: int) -> np.ndarray:
     return np.pad(np.poly(roots)[::-1], (0, length - len(roots) - 1))
 
 
-def _opposites(m: int) -> list[int]:
+def _opposites(points: Sequence[float]) -> list[int]:
     """Each i at which the points are p and then -p. Their rows share half of their work."""
-    points = POINTS[m]
     return [i for i in range(len(points) - 1) if points[i] == -points[i + 1]]
 
 
 def expand(code: Code, m: int, values: Sequence[Value]) -> list[Value]:
     """The input transform of m + 2 values."""
-    results = [_dot(row, values) for row in matrices(m)[0]]
-    for i in _opposites(m):
+    whole = _are_integers(values)
+    points, results = _points(m, whole), [_dot(row, values) for row in matrices(m, whole)[0]]
+    for i in _opposites(points):
         # The two rows are (x + p) R(x) and (x - p) R(x).
-        rest = _with_roots(np.delete(POINTS[m], [i, i + 1]), m + 2)
+        rest = _with_roots(np.delete(points, [i, i + 1]), m + 2)
         halves = code.hold(_dot(np.roll(rest, 1), values)), code.hold(_dot(rest, values))
-        results[i : i + 2] = [_dot([1, point], halves) for point in POINTS[m][i : i + 2]]
+        results[i : i + 2] = [_dot([1, point], halves) for point in points[i : i + 2]]
     return results
+
+
+def spread(m: int, point: int, values: Sequence[Value]) -> Value:
+    """The weight transform of three values, at one point."""
+    return _dot(matrices(m, _are_integers(values))[1][point], values)
 
 
 def collapse(code: Code, m: int, values: Sequence[Value]) -> list[Value]:
     """The output transform of m + 2 values."""
-    matrix, values = matrices(m)[2].copy(), list(values)
-    for i in _opposites(m):
+    whole = _are_integers(values)
+    matrix, values = matrices(m, whole)[2].copy(), list(values)
+    for i in _opposites(_points(m, whole)):
+        if (np.abs(matrix[:, i]) != np.abs(matrix[:, i + 1])).any():
+            continue
         a, b = values[i : i + 2]
         values[i : i + 2] = code.hold(tir.Add(a, b)), code.hold(tir.Sub(a, b))
         matrix[:, i : i + 2] = matrix[:, i : i + 2] @ [[0.5, 0.5], [0.5, -0.5]]
     return [_dot(row, values) for row in matrix]
+
+
+def _are_integers(values: Sequence[Value]) -> bool:
+    return "int" in element_type(values[0])
 
 
 def _dot(coefficients: Sequence[float] | np.ndarray, values: Sequence[Value]) -> Value:
@@ -76,4 +104,5 @@ def _dot(coefficients: Sequence[float] | np.ndarray, values: Sequence[Value]) ->
 
 
 def _times(value: Value, coefficient: float) -> Value:
-    return tir.Mul(value, literal(coefficient, "float32", lanes_of(value)))
+    number = round(coefficient) if _are_integers([value]) else coefficient
+    return tir.Mul(value, literal(number, element_type(value), lanes_of(value)))

@@ -2,11 +2,15 @@
 
 A band of tiles is transformed onto the stack. For each panel of weights, one small matrix product
 per point of the transformed tile follows, and then the transform back, with the epilogue.
+
+Weights that are stored narrow stay so, and are transformed a row of points at a time. Integers are
+transformed in int16 by whole numbers. That gives a multiple of the result, modulo 2^32, which is
+divided out exactly.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from tvm import tir
@@ -14,23 +18,72 @@ from tvm import tir
 from tvm_ext.ir.index_map import View
 from tvm_ext.ir.windows import Axis, Window
 from tvm_ext.kernels.arguments import Arguments
-from tvm_ext.kernels.emit.code import LINE_BYTES, Code
+from tvm_ext.kernels.emit.code import LINE_BYTES, Array, Code
+from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, digits_of, greatest, least
 from tvm_ext.kernels.emit.places import Place
+from tvm_ext.kernels.emit.steps import Bounds
 from tvm_ext.kernels.emit.sums import UNROLLED_EPILOGUE_COST
-from tvm_ext.kernels.emit.vectors import Value, literal, vector_type
+from tvm_ext.kernels.emit.vectors import Value, convert, literal, splat, vector_type
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.kernel import Schedule, imbalance
 from tvm_ext.kernels.loops.contraction import Contraction, ContractionKernel, Source
+from tvm_ext.kernels.loops.panel import Panel
 from tvm_ext.kernels.loops.tile import tiles
-from tvm_ext.kernels.loops.toom_cook import POINTS, collapse, expand, matrices
+from tvm_ext.kernels.loops.toom_cook import POINTS, collapse, expand, gain, matrices, spread
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
+
+_INT16 = (-(2**15) + 1, 2**15 - 1)
+_SPREADING_CYCLES = 3.5  # for a vector of transformed weights, most of them to store it
 
 
 def applies(c: Contraction) -> bool:
+    """Whether a convolution of floats has this form."""
+    return _has_form(c) and c.product.data == "float32"
+
+
+def _has_form(c: Contraction) -> bool:
     plain = all((a.taps, a.stride, a.dilation) == (3, 1, 1) and a.outputs >= 4 for a in c.window)
-    is_float = c.product.data == "float32"
-    return plain and is_float and c.groups == 1 and c.inner == c.lanes <= c.channels
+    return plain and c.groups == 1 and c.inner == c.lanes <= c.channels
+
+
+@dataclass(frozen=True)
+class Plan:
+    contraction: Contraction  # with the product for transformed values
+    sides: tuple[int, ...]  # of the tiles that may be used
+
+    @staticmethod
+    def of(cpu: Cpu, c: Contraction, data: Formula, weights: Callable[[], np.ndarray]) -> "Plan":
+        if not _has_form(c) or c.product.data == "float32":
+            return Plan(c, tuple(POINTS) * _has_form(c))
+        product, (low, high) = cpu.integer_product(_INT16, _INT16), data.bounds()
+        wide = replace(c, product=product, narrow="" if c.stored == product.weight else c.stored)
+        return Plan(wide, _exact_sides((min(low, 0), max(high, 0)), weights()))
+
+    @property
+    def is_late(self) -> bool:
+        """Whether the weights are transformed at run time, rather than stored so."""
+        return self.contraction.stored != "float32"
+
+
+def _exact_sides(inputs: Bounds, weights: np.ndarray) -> tuple[int, ...]:
+    """Those whose transforms fit int16, and whose multiple of any result can be divided again."""
+    rows, (low, high) = weights.reshape(len(weights), -1), inputs
+    above, below = (part(rows, 0).sum(1, dtype="int64") for part in (np.maximum, np.minimum))
+    reach = int(np.maximum(above * high + below * low, -(above * low + below * high)).max())
+    sizes = max(-low, high), max(-int(rows.min()), int(rows.max()))
+
+    def is_exact(m: int) -> bool:
+        growths = (np.abs(matrix).sum(1).max() ** 2 for matrix in matrices(m, True))
+        fits = all(size * growth <= _INT16[1] for size, growth in zip(sizes, growths, strict=False))
+        return fits and reach < 2 ** (31 - _doublings(m))
+
+    return tuple(filter(is_exact, POINTS))
+
+
+def _doublings(m: int) -> int:
+    """The factors of two in the gain of both axes."""
+    return 2 * ((gain(m) & -gain(m)).bit_length() - 1)
 
 
 def _grid(c: Contraction, m: int) -> tuple[int, int]:
@@ -42,29 +95,35 @@ def _products(c: Contraction, m: int) -> Contraction:
     return replace(c, window=Window((Axis(1, 1, taps=(m + 2) ** 2), Axis(1, 1))), narrow="")
 
 
-def options(cpu: Cpu, c: Contraction) -> list[tuple[float, Schedule]]:
+def options(cpu: Cpu, plan: Plan) -> list[tuple[float, Schedule]]:
     """The schedules that fit, with their modelled cycles."""
-    found = []
-    for m in POINTS if applies(c) else ():
-        points, count = (m + 2) ** 2, math.prod(_grid(c, m))
-        weight_bytes = _products(c, m).weight_bytes
-        for tile in tiles(cpu, c.product, count, c.vectors, c.channels, overlap=True):
+    c, found = plan.contraction, []
+    for m in plan.sides:
+        points, count, steps = (m + 2) ** 2, math.prod(_grid(c, m)), c.steps // 9
+        weight_bytes = (c if plan.is_late else _products(c, m)).weight_bytes
+        for tile in tiles(cpu, c.product, count, c.vectors, steps, overlap=True):
             sweeps, panels = ceil_div(count, tile.pixels), ceil_div(c.vectors, tile.vectors)
+            row_bytes = _products(c, m).weight_bytes * tile.vectors // c.vectors // (m + 2)
             for band in band_sizes(sweeps):
                 size, bands = min(band * tile.pixels, count), ceil_div(sweeps, band)
                 band_bytes = points * size * (c.pixel_bytes + 4 * tile.vectors * c.lanes)
+                band_bytes += plan.is_late * row_bytes
                 if band_bytes > cpu.stack_bytes:
                     continue
-                cycles = tile.cycles * points * (1 + 6 / c.channels) * bands * band / sweeps
+                cycles = tile.cycles * points * (1 + 6 / steps) * bands * band / sweeps
                 cycles += memory_cycles(cpu, band_bytes, bands, weight_bytes, panels, cycles)
                 cycles += bands * size * points * (2 + m / 2) * (c.chunks + c.vectors)
+                cycles += plan.is_late * bands * points * steps * c.vectors * _SPREADING_CYCLES
                 cycles *= imbalance(bands * panels)
                 found.append((cycles, Schedule(tile.pixels, tile.vectors, size, winograd=m)))
     return found
 
 
-def pack(c: Contraction, weights: np.ndarray, schedule: Schedule) -> list[np.ndarray]:
+def pack(plan: Plan, weights: np.ndarray, schedule: Schedule) -> list[np.ndarray]:
     """Panel by panel, since the transformed weights are up to four times as large."""
+    c = plan.contraction
+    if plan.is_late:
+        return c.pack(weights, schedule.vectors)
     transform, products = matrices(schedule.winograd)[1], _products(c, schedule.winograd)
     both = np.kron(transform, transform).astype("float32")
     packed = np.empty(products.panel_start(c.vectors), "float32")
@@ -79,22 +138,29 @@ def pack(c: Contraction, weights: np.ndarray, schedule: Schedule) -> list[np.nda
 class _Planes:
     """Scratch as (point, vector, tile, lane)."""
 
-    def __init__(self, code: Code, points: int, elements: int) -> None:
+    def __init__(self, code: Code, dtype: str, points: int, elements: int) -> None:
         # Points are an odd number of cache lines apart, so that they fall in different sets.
-        line = LINE_BYTES // 4
+        line = LINE_BYTES // np.dtype(dtype).itemsize
         self.stride = (ceil_div(elements, line) | 1) * line
-        self.array = code.scratch("float32", points * self.stride)
+        self.array = code.scratch(dtype, points * self.stride)
 
 
 class Loops:
-    def __init__(self, kernel: ContractionKernel, arguments: Arguments, schedule: Schedule) -> None:
+    def __init__(
+        self, kernel: ContractionKernel, plan: Plan, arguments: Arguments, schedule: Schedule
+    ) -> None:
         self.arguments, self.code, self.schedule = arguments, arguments.code, schedule
-        c = self.contraction = kernel.contraction
+        c = self.contraction = plan.contraction
         self.data, self.epilogue = kernel.data, kernel.epilogue
         self.m, self.band = schedule.winograd, schedule.band
         self.chunks, points = ceil_div(c.channels, c.lanes), (self.m + 2) ** 2
-        self.inputs = _Planes(self.code, points, self.chunks * self.band * c.lanes)
-        self.sums = _Planes(self.code, points, schedule.vectors * self.band * c.lanes)
+        plane, product = self.band * c.lanes, c.product
+        self.inputs = _Planes(self.code, product.data, points, self.chunks * plane)
+        self.sums = _Planes(self.code, product.total, points, schedule.vectors * plane)
+        row = (self.m + 2) * c.depth * schedule.vectors * c.lanes
+        self.room = self.code.scratch(product.weight, row) if plan.is_late else None
+        is_whole = product.total == "int32"
+        self.shift = self.code.opaque(_doublings(self.m)) if is_whole else 0
 
     def emit(self) -> None:
         code, c, band, width = self.code, self.contraction, self.band, self.schedule.vectors
@@ -120,31 +186,71 @@ class Loops:
                 yield vector, corner, code.hold((vector * self.band + tile) * c.lanes)
 
     def _multiply(self, first: Index, vectors: int) -> None:
+        code, side, packed = self.code, self.m + 2, self.arguments.packed
+        stored, c = self.contraction, _products(self.contraction, self.m)
+        sweeps, point_size = ceil_div(self.band, self.schedule.pixels), c.depth * vectors * c.lanes
+        if self.room is None:
+            ahead = c.lookahead(code, packed[0], c.panel_start(first) + point_size, vectors, sweeps)
+            for point in code.loop(side * side):
+                self._multiply_point(
+                    point, c.panel(packed, first, ahead), point * point_size, vectors
+                )
+            return
+        end = stored.panel_start(first + vectors)
+        ahead = stored.lookahead(code, packed[0], end, vectors, sweeps * side * side // 9)
+        for row in code.loop(side):
+            for i in range(side):
+                with code.when(as_expr(row).equal(i)):
+                    self._transform_weights(stored.panel(packed, first), self.room, i, vectors)
+            for j in code.loop(side):
+                panel = c.panel([self.room], 0, ahead)
+                self._multiply_point(row * side + j, panel, j * point_size, vectors)
+
+    def _multiply_point(self, point: Index, panel: Panel, offset: Index, vectors: int) -> None:
         code, band, pixels = self.code, self.band, self.schedule.pixels
-        c, packed = _products(self.contraction, self.m), self.arguments.packed
+        c = _products(self.contraction, self.m)
         shape = (c.window.taps, self.chunks, 1, band, c.lanes)
         view = View.of([(shape[0], self.inputs.stride), (math.prod(shape[1:]), 1)])
-        source, sweeps = Source(self.inputs.array, view, shape), ceil_div(band, pixels)
-        start, point_size = c.panel_start(first), c.depth * vectors * c.lanes
-        ahead = c.lookahead(code, packed[0], start + point_size, vectors, sweeps)
-        panel = c.panel(packed, first, ahead)
-        for point in code.loop(c.window.taps):
-            for sweep in code.loop(sweeps):
-                tile = code.hold(least(sweep * pixels, band - pixels))
-                sums = c.start(code, packed, first, pixels, vectors)
-                c.add_channels(sums, source, (point, 0, 0, tile), panel, point * point_size)
-                for pixel, vector, total in sums.drain(0):
-                    offset = (vector * band + tile + pixel) * c.lanes
-                    code.store(self.sums.array, point * self.sums.stride + offset, total)
+        source = Source(self.inputs.array, view, shape)
+        for sweep in code.loop(ceil_div(band, pixels)):
+            tile = code.hold(least(sweep * pixels, band - pixels))
+            sums = c.start(code, (), 0, pixels, vectors)
+            c.add_channels(sums, source, (point, 0, 0, tile), panel, offset)
+            for pixel, vector, total in sums.drain(0):
+                at = (vector * band + tile + pixel) * c.lanes
+                code.store(self.sums.array, point * self.sums.stride + at, total)
+
+    def _transform_weights(self, panel: Panel, room: Array, row: int, vectors: int) -> None:
+        """One row of points, as the taps of a panel."""
+        code, c, m = self.code, self.contraction, self.m
+        tap_size = c.depth * vectors * c.lanes
+        for step in code.loop(c.steps // 9):
+            for vector in code.loop(vectors):
+                offset = code.hold(step * (vectors * panel.width))
+                taps = [panel.load(offset + tap * tap_size, vector) for tap in range(9)]
+                columns = [code.hold(spread(m, row, taps[j::3])) for j in range(3)]
+                for j in range(m + 2):
+                    at = j * tap_size + offset + vector * panel.width
+                    code.store(room, at, spread(m, j, columns))
+
+    def _divided(self, total: Value) -> Value:
+        """By the gain: times the inverse of its odd part, modulo 2^32, and then shifted."""
+        if self.sums.array.dtype == "float32":
+            return total
+        lanes, doublings = self.contraction.lanes, _doublings(self.m)
+        inverse = np.uint32(pow(gain(self.m) ** 2 >> doublings, -1, 2**32)).view("int32")
+        # TVM tells LLVM that nothing overflows. A shift that it cannot see merges with nothing.
+        amount = splat(convert(self.shift, "int32"), lanes)
+        return total * literal(int(inverse), "int32", lanes) >> amount
 
     def _transform_input(self, start: Sequence[Index], offset: Index) -> None:
         code, c, m, planes = self.code, self.contraction, self.m, self.inputs
         (image, chunk, top, left), rows, side = start, c.window.rows, m + 2
-        patch = code.registers(vector_type("float32", c.lanes), side * side)
+        patch = code.registers(vector_type(c.product.data, c.lanes), side * side)
         for i in code.loop(side, unroll=True):
             y = as_expr(code.hold(rows.source(top + i)))
             for j in code.loop(side, unroll=True):
-                code.store(patch, i * side + j, literal(0, "float32", c.lanes))
+                code.store(patch, i * side + j, literal(0, c.product.data, c.lanes))
             with code.when(tir.all(y >= 0, y < rows.size)):
                 row = [code.hold(self._read((image, chunk, y), left, j)) for j in range(side)]
                 for j, value in enumerate(expand(code, m, row)):
@@ -160,14 +266,15 @@ class Loops:
         x, last = as_expr(columns.source(left + j)), (_grid(c, self.m)[1] - 1) * self.m
         may_miss = j < columns.before or columns.source(last + j) >= columns.size
         inside = greatest(least(x, columns.size - 1), 0) if may_miss else x
-        value = self.arguments.value(self.data, Place(c.input_shape, (*row, inside, 0), c.lanes))
-        zero = literal(0, "float32", c.lanes)
+        place = Place(c.input_shape, (*row, inside, 0), c.lanes)
+        value = self.arguments.value(self.data, place, dtype=c.product.data)
+        zero = literal(0, c.product.data, c.lanes)
         return tir.Select(tir.EQ(x, inside), value, zero) if may_miss else value
 
     def _transform_output(self, start: Sequence[Index], offset: Index) -> None:
         code, c, m, planes = self.code, self.contraction, self.m, self.sums
         (image, vector, top, left), shape, side = start, c.output_shape, m + 2
-        patch = code.registers(vector_type("float32", c.lanes), m * side)
+        patch = code.registers(vector_type(c.product.total, c.lanes), m * side)
         for j in code.loop(side, unroll=True):
             places = [offset + (i * side + j) * planes.stride for i in range(side)]
             column = [code.hold(planes.array.load(place, c.lanes)) for place in places]
@@ -179,4 +286,4 @@ class Loops:
                 for j, value in enumerate(collapse(code, m, row)):
                     with code.when(j <= (shape[3] - 1) % m or as_expr(left + j) < shape[3]):
                         place = Place(shape, (image, vector, top + i, left + j, 0), c.lanes)
-                        self.arguments.finish(self.epilogue, place, value)
+                        self.arguments.finish(self.epilogue, place, self._divided(value))

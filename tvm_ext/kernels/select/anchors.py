@@ -14,7 +14,7 @@ from tvm_ext.ir.convolutions import (
     read_pool,
 )
 from tvm_ext.ir.graph import Kind, Node
-from tvm_ext.ir.index_map import Broadcasting, Moves, Slicing, Transposing
+from tvm_ext.ir.index_map import Broadcasting, Moves, Run, Slicing, Transposing
 from tvm_ext.ir.layouts import Layout, Piece
 from tvm_ext.ir.quantization import BYTE_DTYPES
 from tvm_ext.ir.windows import Window
@@ -125,7 +125,7 @@ def _convolution(node: Node, convolution: Convolution, cpu: Cpu) -> Group:
     if groups == 1 and all(axis.taps == 1 and not axis.is_padded for axis in window):
         if not window.is_pointwise:  # a strided pointwise convolution is a plain one on a slice
             sampled = [range(0, axis.span(axis.outputs), axis.stride) for axis in window]
-            ranges = (range(batch), range(chunks), *sampled, range(inner))
+            ranges: tuple[range | Run, ...] = (Run(0, batch), range(chunks), *sampled, range(inner))
             moves = (*moves, Slicing(regrouped, ranges))
         window = unit_window(1, window.pixels)
 

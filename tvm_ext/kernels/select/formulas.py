@@ -11,8 +11,9 @@ from tvm_ext.ir.index_map import Broadcasting, Moves, Shape, View, moved
 from tvm_ext.ir.operators import TABLE, Family, data_of, family_of, input_shape, read_moves
 from tvm_ext.ir.operators.axes import Reduction
 from tvm_ext.ir.operators.table import COMPARISONS
+from tvm_ext.ir.sizes import is_free
 from tvm_ext.kernels.emit.formula import Formula
-from tvm_ext.kernels.emit.steps import ANCHOR, LITERAL, LOAD, Step
+from tvm_ext.kernels.emit.steps import ANCHOR, LITERAL, LOAD, SIZE, Step
 from tvm_ext.kernels.select.fusible import DTYPES, NO_STRIDES, fusible_reduction
 from tvm_ext.kernels.select.rescalings import with_shortcuts
 
@@ -78,14 +79,27 @@ class _Writer:
                 if self.steps[gate].op == "sigmoid":
                     denominator = self("sigmoid_denominator", *self.steps[gate].arguments)
                     return self("divide", x, denominator)
+        if op == "where" and (real := self._rounded_to_even(*arguments)) is not None:
+            return self("round_even", real)
         step = Step(op, dtype or self.steps[arguments[-1]].dtype, arguments, detail)
         if step not in self.numbers:
             self.numbers[step] = len(self.steps)
             self.steps.append(step)
         return self.numbers[step]
 
+    def _rounded_to_even(self, is_tie: int, even: int, away: int) -> int | None:
+        """The argument, if these three are the `where` that `round_half_even` spells."""
+        if self.steps[away].op != "round" or self.steps[away].dtype != "float32":
+            return None
+        (x,), half = self.steps[away].arguments, self.number(0.5, away)
+        gap, halved = self("abs", self("subtract", away, x)), self("multiply", x, half)
+        doubled = self("multiply", self("round", halved), self.number(2, x))
+        return x if (is_tie, even) == (self("equal", gap, half, dtype="bool"), doubled) else None
+
     def number(self, value: float, like: int) -> int:
         dtype = self.steps[like].dtype
+        if is_free(value):
+            return self(SIZE, dtype=dtype, detail=value)
         with np.errstate(over="ignore"):
             return self(LITERAL, dtype=dtype, detail=np.array(value).astype(dtype).tobytes())
 

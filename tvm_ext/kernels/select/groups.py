@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from tvm_ext.ir.graph import Graph, Kind, Node
 from tvm_ext.ir.operators import read_moves
+from tvm_ext.ir.quantization import BYTE_DTYPES
+from tvm_ext.ir.sizes import FreeExtent
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.select.anchors import Group, read_anchor
 from tvm_ext.kernels.select.formulas import MOST_MEMBERS, Declined
@@ -21,7 +23,7 @@ class Groups:
         for node in graph.calls():
             try:
                 anchors += filter(None, [read_anchor(node, cpu)])
-            except Declined as reason:
+            except (Declined, FreeExtent) as reason:
                 self.declined[node] = str(reason)
         # An integer convolution must see its 8-bit input, so no epilogue may widen it.
         self.claimed = {member for anchor in anchors for member in widening(anchor.node)}
@@ -60,7 +62,22 @@ class Groups:
             open_uses += len(node.users)
             for user in node.users:
                 heapq.heappush(waiting, self.order[user])
-        return tuple(members[:best])
+        return (*self._widened_sides({anchor, *members[:best]}), *members[:best])
+
+    def _widened_sides(self, inside: set[Node]) -> list[Node]:
+        """What makes an epilogue's other operands from bytes, which are then all that it reads."""
+        sides: list[Node] = []
+        for member in sorted(inside, key=self.order.__getitem__)[1:]:
+            for side in dict.fromkeys(member.inputs):
+                if side in inside or side in self.claimed or not _is_wide(side):
+                    continue
+                chain = [side, *self.feeders(side, _is_wide)]
+                leaves = {source for node in chain for source in node.inputs} - {*chain}
+                read = [leaf.tensor.dtype for leaf in leaves if leaf.kind is not Kind.CONSTANT]
+                is_own = inside.issuperset(side.users) and all(map(_is_wide, chain))
+                if is_own and read and {*read} <= {*BYTE_DTYPES} and leaves.isdisjoint(inside):
+                    sides += chain
+        return sides
 
     def feeders(self, root: Node, joins: Callable[[Node], bool] = is_elementwise) -> list[Node]:
         """The unclaimed nodes that only `root` needs, directly or through each other."""
@@ -88,6 +105,10 @@ class Groups:
         if any(len(node.users) != 1 for node in chain[1:]):
             return None
         return self.by_exit.get(chain[-1])
+
+
+def _is_wide(node: Node) -> bool:
+    return is_elementwise(node) and node.tensor.dtype not in BYTE_DTYPES
 
 
 def widening(anchor: Node) -> list[Node]:

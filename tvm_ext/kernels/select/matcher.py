@@ -85,7 +85,7 @@ class Draft:
             c = c.using(self._integer_product(group, data))
         if group.weights is None:
             return c
-        weights, halves = group.weights(), False
+        weights, halves = group.weights(), self.groups.cpu.widens_float16
         return c.holding(weights, narrowest(weights, c.product.weight, halves=halves))
 
     def _integer_product(self, group: Contracting, data: Formula) -> Product:

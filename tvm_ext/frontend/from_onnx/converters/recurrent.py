@@ -1,8 +1,8 @@
 """RNN, GRU and LSTM, unrolled. One product ahead of the loop serves the inputs of all steps."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from tvm_ext.frontend import arrays
 from tvm_ext.frontend.from_onnx.converters.activations import activation
@@ -25,6 +25,7 @@ class _Cell:
     recurrent: Tensor
     bias: Tensor | None
     peepholes: Tensor | None
+    prepare: Callable[[Tensor], Tensor]
 
     def gate(self, function: int, x: Tensor) -> Tensor:
         bound = self.node.get("clip")
@@ -49,7 +50,7 @@ class _Cell:
         return [(1 - update) * self.gate(1, h + past) + update * hidden]
 
     def lstm(self, row: Tensor, hidden: Tensor, cell: Tensor) -> list[Tensor]:
-        sums = _parts(row + arrays.dense(hidden, self.recurrent, self.bias), 4, 1)
+        sums = _parts(row + arrays.dense(self.prepare(hidden), self.recurrent, self.bias), 4, 1)
 
         def peeping(gate: int) -> Tensor:
             if self.peepholes is None:
@@ -57,7 +58,7 @@ class _Cell:
             return self.gate(0, sums[gate] + cell * _parts(self.peepholes, 3, 0)[gate])
 
         admit = peeping(0)
-        forget = 1 - admit if self.node["input_forget"] else peeping(2)
+        forget = 1 - admit if self.node.get("input_forget") else peeping(2)
         cell = forget * cell + admit * self.gate(1, sums[3])
         return [peeping(1) * self.functions[2](cell), cell]
 
@@ -68,8 +69,21 @@ def _parts(x: Tensor, count: int, axis: int) -> list[Tensor]:
 
 @converts("RNN", "GRU", "LSTM")
 def recurrent(node: Node, x: Tensor, *operands: Tensor | None) -> tuple[Tensor, ...]:
+    return unrolled(node, node.op, x, operands, lambda data: data)
+
+
+def unrolled(
+    node: Node,
+    kind: str,
+    x: Tensor,
+    operands: Sequence[Tensor | None],
+    prepare: Callable[[Tensor], Tensor],
+) -> tuple[Tensor, ...]:
+    """An LSTM's data pass through `prepare` before each product."""
+    node = replace(node, op=kind)
     weights, recurrents, biases, lengths, *initial, peepholes = (*operands, *[None] * 7)[:7]
-    backwards, batch_first = node.choice("direction", _BACKWARDS), bool(node.get("layout"))
+    backwards = node.choice("direction", _BACKWARDS, "forward")
+    batch_first = bool(node.get("layout"))
     x = x.moveaxis(0, 1) if batch_first else x
     initial = [s.moveaxis(0, 1) if s and batch_first else s for s in initial]
 
@@ -88,9 +102,9 @@ def recurrent(node: Node, x: Tensor, *operands: Tensor | None) -> tuple[Tensor, 
         )
         assert weight and again
         input_bias, recurrent_bias = _parts(bias, 2, 0) if bias else (None, None)
-        cell = _Cell(node, functions[direction * each :], again, recurrent_bias, peephole)
+        cell = _Cell(node, functions[direction * each :], again, recurrent_bias, peephole, prepare)
         zeros = arrays.broadcast(x.like(0), (x.shape[1], again.shape[1]))
-        rows = arrays.unstack(arrays.dense(x, weight, input_bias), 0)
+        rows = arrays.unstack(arrays.dense(prepare(x), weight, input_bias), 0)
         step = getattr(cell, node.op.lower())
         output, final = _run(step, rows, [part or zeros for part in state], lengths, backward)
         outputs.append(output)

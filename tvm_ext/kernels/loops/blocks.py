@@ -1,0 +1,120 @@
+"""Weights of two, four or eight bits with a scale for each block, as the library holds them.
+
+Each lane of a vector has a word of one output's levels. A shift and a mask take the levels of one
+step out of it, already where the product wants them. Words, scales and zero points each form
+panels, like a contraction's.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvm_ext.ir.quantized_arrays import QuantizedArray
+from tvm_ext.kernels.emit.code import Array, Code
+from tvm_ext.kernels.emit.indices import Index, ceil_div, least, quotient
+from tvm_ext.kernels.emit.vectors import (
+    Value,
+    convert,
+    joined,
+    literal,
+    reinterpret,
+    splat,
+    vector_type,
+)
+from tvm_ext.kernels.loops.panel import narrowest
+
+_WORD_BITS = 32
+
+
+@dataclass(frozen=True)
+class Blocks:
+    units: int
+    depth: int
+    block: int
+    bits: int
+    low: int  # is subtracted from the levels and the zero points, which are stored unsigned
+    zero: int | None  # unless the blocks differ in it
+    scale_dtype: str
+    lanes: int = 1
+    step: int = 1  # levels that the product sums into each lane at once
+
+    @staticmethod
+    def of(weight: QuantizedArray, *, halves: bool) -> "Blocks":
+        low = min(int(weight.levels.min()), int(weight.zero.min()))
+        top = max(int(weight.levels.max()), int(weight.zero.max())) - low
+        bits = next(n for n in (2, 4, 8) if top < 2**n and weight.block * n % _WORD_BITS == 0)
+        zero = None if np.ptp(weight.zero) else int(weight.zero.flat[0]) - low
+        narrow = narrowest(weight.scale, "float32", halves=halves)
+        scale_dtype = narrow if narrow == "float16" else "float32"
+        units, depth = weight.levels.shape
+        return Blocks(units, depth, weight.block, bits, low, zero, scale_dtype)
+
+    @property
+    def per_word(self) -> int:
+        return _WORD_BITS // self.bits
+
+    @property
+    def words(self) -> int:
+        """Of one output."""
+        return self.depth // self.per_word
+
+    @property
+    def count(self) -> int:
+        """The blocks of one output."""
+        return self.depth // self.block
+
+    @property
+    def size_bytes(self) -> int:
+        return self.units * (4 * self.words + np.dtype(self.scale_dtype).itemsize * self.count)
+
+    def pack(self, arrays: Sequence[np.ndarray], vectors: int) -> list[np.ndarray]:
+        """From the levels, the scales and the zero points."""
+        levels, scales, zeros = arrays
+        fields = (levels.view("uint8") - np.uint8(self.low % 256)).reshape(
+            self.units, self.words, -1
+        )
+        words = np.zeros(fields.shape[:2], "uint32")
+        for number in range(self.per_word):
+            words |= fields[..., number].astype("uint32") << self._shift(number)
+        matrices = [words.view("int32"), scales.astype(self.scale_dtype)]
+        matrices += [(zeros - self.low).astype("uint8")] if self.zero is None else []
+        return [self._in_panels(matrix, vectors * self.lanes) for matrix in matrices]
+
+    def _shift(self, number: int) -> int:
+        """Where a word has the level with this number."""
+        step, part = divmod(number, self.step)
+        return part * _WORD_BITS // self.step + step * self.bits
+
+    def _in_panels(self, matrix: np.ndarray, width: int) -> np.ndarray:
+        padded = np.pad(matrix, [(0, -self.units % self.lanes), (0, 0)])
+        panels = (padded[first:][:width].T.ravel() for first in range(0, len(padded), width))
+        return np.concatenate(list(panels))
+
+    def levels(self, words: Value, step: int, dtype: str) -> Value:
+        """One step's levels in a vector of words, as a product on `dtype` takes them."""
+        mask = sum((2**self.bits - 1) << self._shift(part) for part in range(self.step))
+        shifted = words >> step * self.bits if step else words
+        fields = shifted & literal(int(np.uint32(mask).view("int32")), "int32", self.lanes)
+        parts = vector_type(f"int{_WORD_BITS // self.step}", self.lanes * self.step)
+        return convert(reinterpret(fields, parts), dtype)
+
+    def row(
+        self, code: Code, packed: Sequence[Array], vectors: int, unit: Index
+    ) -> Iterator[tuple[Index, Value]]:
+        """(column, some real numbers from there on) for one output."""
+        width, padded = vectors * self.lanes, ceil_div(self.units, self.lanes) * self.lanes
+        first = code.hold(quotient(unit, width) * width)
+        stride = code.hold(least(width, padded - first))  # the last panel is narrower
+        for block in code.loop(self.count):
+            at = code.hold(first * self.count + block * stride + unit - first)
+            scale = splat(convert(packed[1].load(at), "float32"), self.per_word)
+            zero = convert(packed[2].load(at), "int32") if self.zero is None else self.zero
+            for number in code.loop(self.block // self.per_word):
+                column = block * (self.block // self.per_word) + number
+                word = code.hold(
+                    packed[0].load(first * self.words + column * stride + unit - first)
+                )
+                shifts = joined([literal(self._shift(n), "int32", 1) for n in range(self.per_word)])
+                levels = (splat(word, self.per_word) >> shifts) & 2**self.bits - 1
+                yield column * self.per_word, convert(levels - zero, "float32") * scale
