@@ -77,6 +77,21 @@ def test_hooks_reach_the_stock_builds_too(hook):
     np.testing.assert_allclose(got, want, atol=1e-5)
 
 
+def quantized_layer():
+    x, zero, scale = relay.var("x", shape=(3, 64), dtype="uint8"), relay.const(0), relay.const(0.1)
+    w = relay.const(np.full((16, 64), 127, "int8"))
+    return module(relay.qnn.op.dense(x + relay.const(55, "uint8"), w, zero, zero, scale, scale, 16))
+
+
+def test_a_qnn_hook():
+    def negated(attrs, inputs, types):
+        x, w = (relay.cast(value, "int32") for value in inputs[:2])
+        return relay.negative(relay.nn.dense(x, w))
+
+    with TempOpAttr("qnn.dense", "FTVMQnnLegalize", negated):
+        assert "qnn.dense: your FTVMQnnLegalize of qnn.dense" in like_stock(quantized_layer())[1]
+
+
 def test_a_hook_that_declines_does_not_bring_back_tvms_saturating_product():
     x = relay.var("x", shape=(1, 16, 4, 4), dtype="uint8")
     w = relay.const(np.full((16, 16, 1, 1), 127, "int8"))
