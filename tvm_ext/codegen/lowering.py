@@ -25,12 +25,15 @@ from tvm_ext.ir.composites import operators
 from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, Type, address, read_type
 from tvm_ext.ir.kept import Kept
 from tvm_ext.ir.passes import is_disabled
+from tvm_ext.ir.sizes import FreeExtent, is_free, most
 from tvm_ext.memory.program import Compute, Join, Operation, Program, View
 from tvm_ext.support.errors import Error, explained
 from tvm_ext.support.text import UniqueNames
 
 Value = int | tuple["Value", ...]  # a tensor of the program, or a Relay tuple of them
 _NAME_LIMIT = 80
+_MOST_ELEMENTS = 2**31 - 1  # TVM's kernels index with 32 bits
+_FIX_IT = "Give the input a fixed shape, or list several, as in --shape x=1,3,48,320."
 _TE_COMPILER = threading.Lock()
 
 
@@ -117,6 +120,11 @@ class _Reader:
         return self._tensor(value_type)
 
     def _tensor(self, tensor_type: TensorType) -> int:
+        if tensor_type.is_free and most(tensor_type.elements) > _MOST_ELEMENTS:
+            raise Error(
+                f"at the bounds, a tensor of shape {list(tensor_type.shape)} has over "
+                f"{_MOST_ELEMENTS:,} elements. Give lower bounds."
+            )
         self.types.append(tensor_type)
         return len(self.types) - 1
 
@@ -207,11 +215,14 @@ class _Reader:
                 return kernel
         names = ", ".join(dict.fromkeys(str(call.op) for call in calls))
         layers = "".join(f' (layer "{layer}")' for layer in self.origins[name].layers[:1])
+        fact = f"TVM cannot compile {names}{layers} for {self.target}"
+        remedy = "Replace the operator, or give it a layout and type that TVM implements."
+        if extents := [
+            n for tensor in (*arguments, *results) for n in self.types[tensor].shape if is_free(n)
+        ]:
+            fact, remedy = f"{names}{layers}: {FreeExtent(*extents)}", _FIX_IT
         with (
-            explained(
-                f"TVM cannot compile {names}{layers} for {self.target}",
-                "Replace the operator, or give it a layout and type that TVM implements.",
-            ),
+            explained(fact, remedy),
             contextlib.nullcontext() if self._kept else without_records(),
         ):
             lowered = _lower_with_te(function, self.target)

@@ -33,6 +33,10 @@ class Assumptions:
     inputs: dict[str, tuple[int, ...]] = field(default_factory=dict)  # before any `values` apply
     layer: str = ""  # the one that is being read
 
+    @property
+    def reason(self) -> str:
+        return f'layer "{self.layer}" needs that'
+
 
 class Restart(BaseException):
     """Asks for the model to be read again, once under each of these. It passes all handlers."""
@@ -78,7 +82,7 @@ def require(size: int) -> None:
         raise Error(f"it needs {size} to be at least 0, which no length within the bounds gives")
     if (assumptions := _current.get()) is None:
         raise FreeExtent(size)
-    assumptions.requirements.append(Requirement(size, assumptions.layer))
+    assumptions.requirements.append(Requirement(size, assumptions.reason))
 
 
 def is_negative(size: int) -> bool:
@@ -127,7 +131,7 @@ def _solution(gap: int, symbol: Symbol) -> int | None:
 
 
 def _requiring(old: Assumptions, needs: Sequence[int]) -> Assumptions:
-    new = [Requirement(size, old.layer) for size in needs if not sizes.is_nonnegative(size)]
+    new = [Requirement(size, old.reason) for size in needs if not sizes.is_nonnegative(size)]
     return replace(old, requirements=[*old.requirements, *new])
 
 

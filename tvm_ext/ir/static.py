@@ -4,6 +4,7 @@ import tvm
 from tvm import relay
 
 from tvm_ext.ir.cases import split_cases
+from tvm_ext.ir.convolutions import read_convolution
 from tvm_ext.ir.graph import (
     Graph,
     Kind,
@@ -14,6 +15,8 @@ from tvm_ext.ir.graph import (
     read_type,
 )
 from tvm_ext.ir.passes import open_functions
+from tvm_ext.ir.sizes import FreeExtent, is_free
+from tvm_ext.support.errors import Error
 
 _STANDALONE = "only a standalone library (--standalone, build_standalone) takes that"
 _CPU = tvm.cpu().device_type
@@ -62,3 +65,15 @@ def is_placed_on_devices(mod: tvm.IRModule) -> bool:
         if graph.calls("device_copy") or any(map(is_elsewhere, devices)):
             return True
     return False
+
+
+def require_fixed_windows(mod: tvm.IRModule) -> None:
+    """Of a convolution's axes, only the batch can be free."""
+    for node in Graph.of(mod["main"].body).calls():
+        found = read_convolution(node) if node.is_free else None
+        if found and is_free(*(extents := (*found.data.extents[1:], *found.weight.extents))):
+            layer = f' "{node.layer}"' * bool(node.layer)
+            raise Error(
+                f"{node.op}{layer}: {FreeExtent(*extents)}. Give the input a fixed shape, or list "
+                "several for one library, as in --shape x=1,3,48,320 --shape x=1,3,48,640."
+            )

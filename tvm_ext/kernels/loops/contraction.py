@@ -16,10 +16,11 @@ import numpy as np
 
 from tvm_ext.ir.index_map import Shape, View
 from tvm_ext.ir.quantization import BYTE_DTYPES
+from tvm_ext.ir.sizes import is_free, most
 from tvm_ext.ir.windows import Window
 from tvm_ext.kernels.emit.code import LINE_BYTES, Array, Code
 from tvm_ext.kernels.emit.formula import Formula
-from tvm_ext.kernels.emit.indices import Index, ceil_div, quotient
+from tvm_ext.kernels.emit.indices import Index, ceil_div, least, quotient
 from tvm_ext.kernels.emit.places import locate
 from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import Value
@@ -92,7 +93,7 @@ class Contraction:
 
     @property
     def cycles(self) -> float:
-        return self.window.pixels * self.vectors * (self.steps / 2 + 2)
+        return most(self.window.pixels) * self.vectors * (self.steps / 2 + 2)
 
     @property
     def weight_bytes(self) -> int:
@@ -114,7 +115,8 @@ class Contraction:
     def using(self, product: Product) -> "Contraction":
         c, columns = replace(self, product=product), self.window.columns
         steps = c.depth // product.depth if c.has_even_runs else 1
-        shape = columns.outputs, steps, c.padded_inner * columns.stride
+        pixels = 1 if is_free(columns.outputs) else columns.outputs  # a tile may have any height
+        shape = pixels, steps, c.padded_inner * columns.stride
         return replace(c, product=product.fitted(*shape))
 
     def holding(self, weights: np.ndarray, stored: str) -> "Contraction":
@@ -205,18 +207,19 @@ class Contraction:
         return Source.scratch(code, self.product.data, shape)
 
     def lookahead(
-        self, code: Code, weights: Array, end: Index, vectors: int, tiles: int
+        self, code: Code, weights: Array, end: Index, vectors: int, tiles: Index
     ) -> Lookahead | None:
         """Spread the panel that starts at element `end` over this many tiles."""
         lines = self.weight_bytes * vectors // self.vectors // LINE_BYTES
-        runs = tiles * self.window.taps * (self.channels // self.inner // self.run_chunks)
-        if (
-            not runs
-            or lines > _MOST_PREFETCHES * runs
-            or runs / self.product.most_runs_per_line > lines
-        ):
+        runs = self.window.taps * (self.channels // self.inner // self.run_chunks)
+        if not runs:
             return None
-        return Lookahead(weights, code.variable(end), ceil_div(lines, runs))
+        if isinstance(tiles, int):
+            fewest = runs * tiles / self.product.most_runs_per_line
+            if not fewest <= lines <= _MOST_PREFETCHES * runs * tiles:
+                return None
+        each = least(quotient(lines + runs * tiles - 1, runs * tiles), _MOST_PREFETCHES)
+        return Lookahead(weights, code.variable(end), code.hold(each))
 
     def panel(
         self, packed: Sequence[Array], first: Index, lookahead: Lookahead | None = None
