@@ -1,10 +1,15 @@
 """What ONNX Runtime's optimisers and model builders write, against that runtime."""
 
+import json
+from collections import Counter
+
 import numpy as np
 import pytest
 
 import tvm_ext
-from tests.frontend.onnx_files import assert_lines_match, write_lines
+from testbed.interpreter import interpret
+from tests.frontend.onnx_files import assert_lines_match, write, write_lines
+from tvm_ext.checking.peers import run_onnx_runtime
 
 RANDOM = np.random.default_rng(0)
 
@@ -52,6 +57,17 @@ def test_normalizations(tmp_path):
     assert_lines_match(tmp_path, lines, inputs, 14, **weights)
 
 
+def test_a_norms_result_has_the_type_of_its_scale(tmp_path):
+    lines = ["3:LayerNormalization(half, narrow)", "SimplifiedLayerNormalization(x, narrow)"]
+    lines += ["LayerNormalization(half, wide)"]
+    inputs = noise(x=(2, 4), wide=4)
+    inputs |= {"half": np.float16(inputs["x"]), "narrow": np.float16(inputs["wide"])}
+    path, _ = write_lines(tmp_path, lines, inputs, 14)
+    results = interpret(tvm_ext.load(path)[0], inputs)
+    for got, want in zip(results, run_onnx_runtime(path, inputs), strict=True):
+        np.testing.assert_allclose(got, want, atol=2e-3, strict=True)
+
+
 def test_attention(tmp_path):
     lines = [
         "ms.Attention<num_heads=2>(x, w, b, flags)",
@@ -76,8 +92,8 @@ def test_attention(tmp_path):
 
 @pytest.mark.parametrize(
     ("tokens", "room", "total", "last"),
-    [(3, 0, 3, [2, 2]), (1, 4, 5, [4, 2]), (1, 6, 4, [3, 1]), (2, 3, 5, [4])],
-    ids=["prompt", "growing cache", "cache with room", "later chunk"],
+    [(3, 0, 3, [2, 2]), (1, 4, 5, [4, 2]), (2, 7, 5, [4])],
+    ids=["prompt", "growing cache", "later chunk in a cache with room"],
 )
 def test_grouped_attention(tokens, room, total, last, tmp_path):
     op, cache = "3:ms.GroupQueryAttention<num_heads=2, kv_num_heads=1", "pk, pv, last, total"
@@ -135,6 +151,28 @@ def test_experts(tmp_path):
     inputs = noise(x=(1, 5, 8), logits=(5, 3))
     inputs["logits"][0] = 0.5
     assert_lines_match(tmp_path, lines, inputs, **weights)
+
+
+def test_an_optimised_block_takes_the_fused_kernels(tmp_path):
+    text = """g (float[1,16,32] x, int32[1,16] mask) => (y) {
+        a = com.microsoft.Attention<num_heads=2>(x, qkv, qkv_bias, mask)
+        c = MatMul(a, w)
+        d = com.microsoft.SkipLayerNormalization(c, x, b, b, b)
+        e = MatMul(d, w)
+        y = com.microsoft.BiasGelu(e, b) }"""
+    mod, _ = tvm_ext.load(
+        write(tmp_path, text, **noise(qkv=(32, 96), qkv_bias=96, w=(32, 32), b=32))
+    )
+    nodes = json.loads(tvm_ext.build(mod).get_graph_json())["nodes"]
+    kinds = Counter(node["name"].split("_")[0] for node in nodes if node["op"] != "null")
+    assert [kinds[kind] for kind in ("dense", "attention", "reduce")] == [5, 1, 1]
+    assert kinds.total() == 8  # one more prepares the mask
+
+
+def test_a_file_packed_for_one_cpu_is_refused_with_the_remedy(tmp_path):
+    path, _ = write_lines(tmp_path, ["ms.nchwc.ReorderInput(x)"], noise(x=(1, 16, 2, 2)))
+    with pytest.raises(tvm_ext.Error, match="ORT_ENABLE_EXTENDED"):
+        tvm_ext.load(path)
 
 
 @pytest.mark.parametrize(

@@ -90,6 +90,18 @@ def test_grid_sample(tmp_path):
     assert_lines_match(tmp_path, lines, inputs, run=interpret)
 
 
+def test_small_corners(tmp_path):
+    lines = [
+        "AffineGrid(theta, size)",  # on a batch of one
+        "Slice(n, two, largest, zero, back)",
+        "Shrink<lambd=1.5, bias=1.5>(n)",
+        "2:TopK(n, zero)",
+    ]
+    weights = {"size": [1, 1, 2, 3], "two": [2], "largest": [2**63 - 1], "zero": [0], "back": [-1]}
+    inputs = {"theta": floats(1, 2, 3), "n": np.int32([-4, -1, 2, 5])}
+    assert_lines_match(tmp_path, lines, inputs, run=interpret, **weights)
+
+
 def test_compiled_coordinates_round_as_the_runtimes(tmp_path):
     """The points lie halfway between pixels, but for their last bit."""
     lines = [f'GridSample<mode="nearest", align_corners={flag}>(x, grid)' for flag in (0, 1)]

@@ -149,14 +149,20 @@ class _Importer:
         halves = [x for x in inputs if isinstance(x, Tensor) and x.dtype == "float16"]
         widen = bool(halves) and not converter.exact_types
         if widen:
-            rounded = not isinstance(inputs[0], Tensor) or inputs[0].dtype != "float32"
+            model = inputs[converter.typed_like]
+            rounded = not isinstance(model, Tensor) or model.dtype != "float32"
             for x in halves:
                 if x not in self._unrounded:
                     self._unrounded[x] = x.astype("float32")
             inputs = [self._unrounded.get(x, x) if isinstance(x, Tensor) else x for x in inputs]
         result = converter.convert(node, *inputs)
         results = result if isinstance(result, tuple) else (result,)
-        return [self._rounded(value) for value in results] if widen and rounded else results
+        return [
+            value and value.astype("float32")
+            if number in converter.statistics
+            else (self._rounded(value) if widen and rounded else value)
+            for number, value in enumerate(results)
+        ]
 
     def _rounded(self, value: Value) -> Value:
         if not isinstance(value, Tensor) or value.dtype != "float32":

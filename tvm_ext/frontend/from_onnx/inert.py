@@ -24,6 +24,7 @@ INERT = {
     "LinearAttention.chunk_size": "a hint for speed",
     "Optional.type": "the type of an absent value",
     "SequenceEmpty.dtype": "the type of absent values",
+    "TopK.sorted": "only permits another order",
     **{
         f"{op}.kernel_shape": _RESTATES
         for op in ("Conv", "ConvInteger", "ConvTranspose", "DeformConv", "FusedConv", "QLinearConv")

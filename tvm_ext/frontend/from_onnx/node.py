@@ -92,8 +92,9 @@ class Converter:
     """`convert(node, *inputs)` returns the node's value, or a tuple of them."""
 
     convert: Callable[..., Any]
-    since: int  # the oldest version that it reads
     exact_types: bool  # if not, it computes float16 operands in float32
+    typed_like: int  # the operand that has the results' type
+    statistics: tuple[int, ...]  # the results that are float32 all the same
 
     @functools.cached_property
     def most_inputs(self) -> float:
@@ -106,10 +107,14 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def converts(
-    *ops: str, since: int = 1, exact_types: bool = False
+    *ops: str,
+    exact_types: bool = False,
+    typed_like: int = 0,
+    statistics: tuple[int, ...] = (),
 ) -> Callable[[_Function], _Function]:
     def register(convert: _Function) -> _Function:
-        CONVERTERS.update(dict.fromkeys(ops, Converter(convert, since, exact_types)))
+        converter = Converter(convert, exact_types, typed_like, statistics)
+        CONVERTERS.update(dict.fromkeys(ops, converter))
         return convert
 
     return register

@@ -98,7 +98,7 @@ def _find(domain: str, op: str, opset: int) -> Operator | str:
     if not is_standard:
         return f"{name} (not in opset {opset})"
     schema = onnx.defs.get_schema(op, opset, domain)
-    if converter and converter.since <= schema.since_version <= AUDITED_OPSET:
+    if converter and schema.since_version <= AUDITED_OPSET:
         return Operator(schema, converter)
     if schema.has_function or schema.has_context_dependent_function:  # type: ignore[attr-defined]
         return Operator(schema, None)

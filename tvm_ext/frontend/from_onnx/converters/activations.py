@@ -39,7 +39,7 @@ _ACTIVATIONS = {
         lambda node, x, alpha, beta: node.convert_as("Softplus", x * beta) * alpha, (1, 1)
     ),
     "ScaledTanh": Activation(
-        lambda node, x, alpha, beta: node.convert_as("Tanh", x * beta) * alpha, (1, 1)
+        lambda node, x, alpha, beta: node.convert_as("Tanh", x * beta) * alpha, (0, 0)
     ),
     "Selu": Activation(
         lambda node, x, alpha, gamma: _elu(node, x, alpha) * gamma, (1.67326319, 1.05070102)
@@ -82,3 +82,11 @@ def scaled(node: Node, x: Tensor) -> Tensor:
 @converts("Elu", "Selu")
 def exponential_unit(node: Node, x: Tensor) -> Tensor:
     return activated(node, node.op, [node["alpha"], node.get("gamma")], x)
+
+
+@converts("Shrink")
+def shrink(node: Node, x: Tensor) -> Tensor:
+    """The standard's definition would round both attributes for integers."""
+    real = x if x.is_float else x.astype("float32")
+    bound, bias = node["lambd"], node["bias"]
+    return where(real < -bound, real + bias, where(real > bound, real - bias, 0)).astype(x.dtype)

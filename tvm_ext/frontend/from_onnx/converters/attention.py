@@ -88,6 +88,8 @@ def _attend(
     if mask:
         scores = lowered_unless(_unpadded(mask, batch, keys), scores, penalty)
     if node.get("unidirectional") and queries != 1:
+        if keys != past + queries:
+            raise Unsupported("unidirectional attention to another sequence is not supported")
         is_earlier = token_numbers(keys) < token_numbers(queries).reshape(-1, 1) + (past + 1)
         scores = lowered_unless(is_earlier, scores)
     return weighted_values(emit(relay.nn.softmax, scores, -1), value), scores

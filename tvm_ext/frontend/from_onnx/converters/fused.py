@@ -41,7 +41,7 @@ def fused_matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
     return product if (alpha := node.get("alpha", 1)) == 1 else product * alpha
 
 
-@converts("com.microsoft.SkipLayerNormalization")
+@converts("com.microsoft.SkipLayerNormalization", statistics=(1, 2))
 def skip_layer_normalization(
     node: Node,
     x: Tensor,
@@ -57,7 +57,7 @@ def skip_layer_normalization(
     return y, mean, factor, total
 
 
-@converts("com.microsoft.SkipSimplifiedLayerNormalization")
+@converts("com.microsoft.SkipSimplifiedLayerNormalization", statistics=(1, 2))
 def skip_rms_normalization(
     node: Node, x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None
 ) -> tuple[Tensor, ...]:

@@ -59,8 +59,8 @@ def group_query_attention(
     masked = lowered_unless(_visible(node, starts, lengths, tokens, capacity), scores)
     is_smooth = node.get("smooth_softmax") == 1
     weights = _softmax(masked, sinks or (masked.like(0) if is_smooth else None))
-    # Before the softmax, ONNX Runtime leaves undefined what lies past a row's length.
-    shown = node.choice("qk_output", {0: None, 1: scores, 2: weights}, 0)
+    # Before the softmax, ONNX Runtime leaves the hidden scores undefined.
+    shown = node.choice("qk_output", {0: None, 2: weights}, 0)
     if shown is None or not node.wants(3):
         return weighted_values(weights, value), key, value
     return weighted_values(weights, value), key, value, shown.sliced({3: slice(*total.ints())})

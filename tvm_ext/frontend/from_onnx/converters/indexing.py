@@ -103,8 +103,7 @@ def tensor_scatter(
 @converts("OneHot")
 def one_hot(node: Node, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
     count, indices = int(depth.value.item()), indices.astype("int64")
-    if node.version >= 11:
-        indices = where(indices < 0, indices + count, indices)
+    indices = where(indices < 0, indices + count, indices)
     off, on = arrays.unstack(values, 0)
     return arrays.one_hot(indices, count, node["axis"], on, off)
 

@@ -38,7 +38,8 @@ _CONSTANT_DTYPES = {
 
 @converts("Constant")
 def constant(node: Node) -> Tensor:
-    ((name, value),) = node.attrs.items()
+    (name,) = (name for name in _CONSTANT_DTYPES if node.get(name) is not None)
+    value = node[name]
     return value if isinstance(value, Tensor) else Tensor.of(value, _CONSTANT_DTYPES[name])
 
 
@@ -80,7 +81,8 @@ def dropout(
     node: Node, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     is_training = training.value.item() if training else not node.get("is_test", 1)
-    if is_training and (ratio.value.item() if ratio else node.get("ratio", 0.5)):
+    share = ratio or Tensor.of(node.get("ratio", 0.5))
+    if is_training and share.value.item():
         raise Unsupported("it is in training mode")
     kept = Tensor.of(1, "bool" if node.version >= 10 else x.dtype)
     return x, arrays.broadcast(kept, x.shape) if node.wants(1) else kept
@@ -144,8 +146,16 @@ def slice_(node: Node, x: Tensor, *operands: Tensor | None) -> Tensor:
         # Going backwards, ONNX clamps an early start to the first element; Python finds nothing.
         if step < 0 and assumptions.is_negative(start):
             start = assumptions.greatest(start + x.shape[axis], 0)
-        slices[x.axis(axis)] = slice(start, end, step)
+        # For ONNX Runtime the largest integers mean "to the end", in either direction.
+        slices[x.axis(axis)] = slice(start, None if end in (2**31 - 1, 2**63 - 1) else end, step)
     return x.sliced(slices)
+
+
+@converts(f"{RUNTIME_ONLY}.Crop")
+def crop(node: Node, x: Tensor) -> Tensor:
+    left, top, right, bottom = node["border"]
+    height, width = node.get("scale") or (x.shape[2] - top - bottom, x.shape[3] - left - right)
+    return x.sliced({2: slice(top, top + height), 3: slice(left, left + width)})
 
 
 @converts("Expand")

@@ -79,7 +79,9 @@ def _normalized_axes(node: Node, x: Tensor) -> range:
     return range(x.axis(node.get("axis", -1)), x.rank)
 
 
-@converts("LayerNormalization", f"{RUNTIME_ONLY}.LayerNormalization")
+@converts(
+    "LayerNormalization", f"{RUNTIME_ONLY}.LayerNormalization", typed_like=1, statistics=(1, 2)
+)
 def layer_normalization(
     node: Node, x: Tensor, scale: Tensor, bias: Tensor | None = None
 ) -> Tensor | tuple[Tensor, ...]:
@@ -91,7 +93,12 @@ def layer_normalization(
     return (result * scale + bias if bias else result * scale), mean, factor
 
 
-@converts("RMSNormalization", f"{RUNTIME_ONLY}.SimplifiedLayerNormalization")
+@converts(
+    "RMSNormalization",
+    f"{RUNTIME_ONLY}.SimplifiedLayerNormalization",
+    typed_like=1,
+    statistics=(1,),
+)
 def rms_normalization(node: Node, x: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     power = _mean(x * x, _normalized_axes(node, x))
     factor = elementwise("rsqrt", power + node.get("epsilon", 1e-5))

@@ -85,4 +85,7 @@ def cumulative(node: Node, x: Tensor, axis_input: Tensor) -> Tensor:
 @converts("TopK")
 def top_k(node: Node, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, ...]:
     count = k.value.item() if k else node["k"]
+    if not count:
+        nothing = x.sliced({x.axis(node["axis"]): slice(0)})
+        return nothing, nothing.astype("int64")
     return arrays.top_k(x, count, node["axis"], largest=bool(node.get("largest", 1)))

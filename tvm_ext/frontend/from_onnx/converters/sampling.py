@@ -1,8 +1,11 @@
-"""GridSample and DeformConv, which read an image at coordinates that the data set."""
+"""Reading an image at coordinates that the data set, and making such coordinates."""
 
 import math
 
-from tvm_ext.frontend import arrays
+import numpy as np
+from tvm import relay
+
+from tvm_ext.frontend import arrays, limits
 from tvm_ext.frontend.convolutions import convolve, with_bias
 from tvm_ext.frontend.from_onnx.converters.convolution import tap_coordinates, window_of
 from tvm_ext.frontend.from_onnx.interpolation import (
@@ -13,7 +16,7 @@ from tvm_ext.frontend.from_onnx.interpolation import (
     unfused,
 )
 from tvm_ext.frontend.from_onnx.node import Node, converts
-from tvm_ext.ir.builder import Tensor, elementwise, round_half_even
+from tvm_ext.ir.builder import Tensor, elementwise, emit, round_half_even
 from tvm_ext.ir.windows import Window
 from tvm_ext.support.errors import Error, Unsupported
 
@@ -55,6 +58,18 @@ def _reflected(pixels: Tensor, size: int, *, aligned: bool) -> Tensor:
     period = max(2 * (size - aligned), 1)
     phase = arrays.floor_mod(pixels, pixels.like(period))
     return elementwise("minimum", phase, (period - (not aligned)) - phase)
+
+
+@converts("AffineGrid")
+def affine_grid(node: Node, theta: Tensor, size: Tensor) -> Tensor:
+    """The standard's definition fails on a batch of one."""
+    batch, _, *sizes = size.ints()
+    limits.check_shape([*sizes, len(sizes) + 1], elements=limits.MADE_ELEMENTS)
+    ends = [1 if node["align_corners"] else 1 - 1 / count for count in sizes]
+    axes = [np.linspace(-end, end, count) for end, count in zip(ends, sizes, strict=True)]
+    points = np.stack([*np.meshgrid(*axes, indexing="ij")[::-1], np.ones(sizes)])
+    terms = arrays.unsqueeze(theta, [1]) * points.reshape(len(points), -1).T[:, None]
+    return emit(relay.sum, terms, 3).reshape(batch, *sizes, len(sizes))
 
 
 @converts("DeformConv")
