@@ -8,6 +8,7 @@ import tvm
 from tvm import tir
 
 from tvm_ext.codegen.bodies import Body, transform
+from tvm_ext.kernels import Cpu
 from tvm_ext.memory.program import ALIGNMENT
 
 _BODIES_PER_MODULE = 6
@@ -26,6 +27,7 @@ def compile_bodies(
     """LLVM modules that hold each body once, private to the module, beside its callers."""
     if not bodies:
         return [tvm.get_global_func("codegen.LLVMModuleCreate")(str(target), "empty_module")]
+    target = _tuned(target)
     # LLVM's command-line options are global, and a system library registers one module.
     alone = "cl-opt" in target.attrs or ("system-lib" in runtime and runtime["system-lib"])
     count = 1 if alone or in_one else min(-(-len(bodies) // _BODIES_PER_MODULE), _MOST_MODULES)
@@ -41,6 +43,15 @@ def compile_bodies(
             mod = _module(bodies[index::count], callers, target)
             jobs.append(pool.submit(optimize, mod.with_attr("runtime", runtime)))
         return [job.result() for job in jobs]
+
+
+def _tuned(target: tvm.target.Target) -> tvm.target.Target:
+    """With the heuristics that our kernels count on. The user's features come later, and win."""
+    cpu = Cpu.of(target)
+    if cpu is None or not cpu.llvm_tuning:
+        return target
+    features = [*cpu.llvm_tuning, *map(str, target.attrs.get("mattr", ()))]
+    return tvm.target.Target({**target.export(), "mattr": features})
 
 
 def _module(

@@ -42,7 +42,10 @@ def lower(
 ) -> tvm.tir.PrimFunc:
     """The kernel as a function of its operands, its packed weights and its result."""
     types = [*operands, *(TensorType(array.shape, str(array.dtype)) for array in packed), result]
-    code, count = Code(types, parallel=kernel.is_parallel), len(operands)
+    code, count = (
+        Code(types, parallel=kernel.is_parallel, counter=kernel.cpu.counter),
+        len(operands),
+    )
     *inputs, output = code.parameters
     kernel.emit(Arguments(kernel.cpu, code, inputs[:count], inputs[count:], output), schedule)
     digest = hashlib.sha256(repr((kernel, schedule, types)).encode()).hexdigest()

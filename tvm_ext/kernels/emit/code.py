@@ -52,8 +52,10 @@ def _pointer(name: str, dtype: str) -> tir.Var:
 
 
 class Code:
-    def __init__(self, parameters: Sequence[TensorType], *, parallel: bool = False) -> None:
-        self._parallel = parallel
+    def __init__(
+        self, parameters: Sequence[TensorType], *, parallel: bool = False, counter: str = INDEX
+    ) -> None:
+        self._parallel, self._counter = parallel, counter
         self._buffers = [
             tir.decl_buffer(t.shape, t.dtype, f"p{i}", data=_pointer(f"p{i}", t.dtype))
             for i, t in enumerate(parameters)
@@ -62,6 +64,7 @@ class Code:
         self.parameters = [_flat(buffer.data, t.dtype, t.elements) for buffer, t in pairs]
 
         self._block: list[tir.Stmt] = []
+        self._definitions: dict[str, None] = {}
         # The stack of one thread.
         self._arrays: list[tuple[Array, str, int]] = []
         self._pools: dict[str, tuple[Array, int]] = {}
@@ -71,12 +74,18 @@ class Code:
         body = self._with_stack(_sequence(self._block))
         if any(getattr(part, "kind", None) == tir.ForKind.PARALLEL for part in self._block):
             body = tir.AttrStmt(0, "pragma_parallel_launch_point", 1, body)
+        for definition in self._definitions:
+            body = tir.AttrStmt(0, "pragma_import_llvm", tir.StringImm(definition), body)
         for array in self.parameters:
             body = tir.DeclBuffer(array.buffer, body)
         handles = [tir.Var(f"{buffer.name}_handle", "handle") for buffer in self._buffers]
         buffers = dict(zip(handles, self._buffers, strict=True))
         function = tir.PrimFunc(handles, body, buffer_map=buffers)
         return function.with_attr({"global_symbol": name, "tir.noalias": True})
+
+    def define(self, llvm_ir: str) -> None:
+        """A function that the code may call as an external one. LLVM inlines it."""
+        self._definitions[llvm_ir] = None
 
     def store(self, array: Array, index: Index, value: Index) -> None:
         value = as_expr(value)
@@ -199,10 +208,11 @@ class Code:
         if isinstance(count, int) and count <= 1:
             yield from [start] * count
             return
-        counter = tir.Var("i", INDEX)
+        counter = tir.Var("i", self._counter)
         outer, self._block = self._block, []
-        yield counter + start
-        outer.append(tir.For(counter, as_expr(0), as_expr(count), kind, _sequence(self._block)))
+        yield counter.astype(INDEX) + start
+        first, extent = (as_expr(bound).astype(self._counter) for bound in (0, count))
+        outer.append(tir.For(counter, first, extent, kind, _sequence(self._block)))
         self._block = outer
 
     def _with_stack(self, body: tir.Stmt) -> tir.Stmt:

@@ -8,6 +8,7 @@ from tvm_ext.kernels.isa.neon.cpu import Neon
 from tvm_ext.kernels.isa.neon.instructions import LANES, Instructions
 from tvm_ext.kernels.isa.neon.products import ElementCost
 
+_OUT_OF_ORDER = "predictable-select-expensive"  # LLVM's mark of such Cortex and Neoverse cores
 # llvm-mca's rates for the Cortex-A76's pipeline, and for smmla the Neoverse V1's. A load or a
 # scalar instruction is charged its slot of a four-wide decoder, and a loop's share is by the step.
 _COSTS = {
@@ -24,13 +25,21 @@ class _Instructions(Instructions):
     def narrowing_shift(self, bits: int) -> Value:
         return tir.const(bits, "int32")
 
+    def fcvtns(self, x: Value) -> Value:
+        return self("fcvtns", "int32x4", x)
+
 
 class AArch64(Neon):
     family = "aarch64"
-    known_features = ("dotprod", "i8mm")
+    known_features = ("dotprod", "i8mm", _OUT_OF_ORDER)
     instructions = _Instructions()
     costs = _COSTS
+    # To hide their latency, LLVM would start all of a run's loads and zips at once, and spill.
+    llvm_tuning = ("+disable-latency-sched-heuristic",)
 
     @classmethod
     def having(cls, features: tuple[str, ...], stack_bytes: int) -> Cpu:
-        return cls(features, LANES, 32, 512 * KIB, stack_bytes)
+        # For an in-order core LLVM moves loads far ahead, into registers that must be left free.
+        registers = 32 if _OUT_OF_ORDER in features else 28
+        features = tuple(feature for feature in features if feature != _OUT_OF_ORDER)
+        return cls(features, LANES, registers, 512 * KIB, stack_bytes)

@@ -10,6 +10,7 @@ from tvm import tir
 from tvm.target import Target, codegen
 
 from tvm_ext.kernels.emit.code import Code
+from tvm_ext.kernels.emit.indices import INDEX
 from tvm_ext.kernels.emit.steps import Bounds, Step
 from tvm_ext.kernels.emit.sums import UNROLLED_EPILOGUE_COST
 from tvm_ext.kernels.emit.vectors import Value, lanes_of, literal, reinterpret, vector_type
@@ -28,6 +29,8 @@ class Cpu(abc.ABC):
     byte_pixels: ClassVar[int] = 1  # whose vectors are narrowed to 8 bits and moved as one
     starts_from_bias: ClassVar[bool] = False  # whether sums do, instead of adding it at the end
     takes_shortcuts: ClassVar[bool] = False  # whether it has a `shortcut` for each of a formula's
+    llvm_tuning: ClassVar[tuple[str, ...]] = ()  # features that only steer LLVM's heuristics
+    counter: ClassVar[str] = INDEX  # the dtype that loops count in
     unrolled_cost: ClassVar[int] = UNROLLED_EPILOGUE_COST  # of the longest epilogue to unroll
 
     features: tuple[str, ...]

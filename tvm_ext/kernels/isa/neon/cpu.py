@@ -6,11 +6,11 @@ from typing import ClassVar
 from tvm_ext.kernels.emit.code import Code
 from tvm_ext.kernels.emit.rescaling import RESCALE
 from tvm_ext.kernels.emit.steps import Bounds, Step
-from tvm_ext.kernels.emit.vectors import Value, intrinsic
+from tvm_ext.kernels.emit.vectors import Value, intrinsic, joined, lanes_of, parts
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.isa.depthwise import Depthwise
 from tvm_ext.kernels.isa.neon.depthwise import SdotDepthwise, SmlalDepthwise
-from tvm_ext.kernels.isa.neon.instructions import Instructions
+from tvm_ext.kernels.isa.neon.instructions import LANES, Instructions
 from tvm_ext.kernels.isa.neon.products import ByElement, ElementCost, Sdot, Smlal
 from tvm_ext.kernels.isa.neon.rescaling import rescale, saturate
 from tvm_ext.kernels.isa.product import Product, fit_bytes
@@ -56,6 +56,14 @@ class Neon(Cpu):
         if step.op == RESCALE:
             return rescale(self.instructions, code, step.detail, step.dtype, arguments)
         return saturate(self.instructions, code, step.detail, step.dtype, *arguments)
+
+    def narrowed(
+        self, steps: Sequence[Step], values: Mapping[int, Value], number: int
+    ) -> Value | None:
+        if steps[number].op != "round_even" or lanes_of(values[number]) % LANES:
+            return None
+        x = values[steps[number].arguments[0]]
+        return joined([self.instructions.fcvtns(part) for part in parts(x, LANES)])
 
     def _has_dot_product(self, inputs: Bounds, weights: Bounds) -> bool:
         return "dotprod" in self.features and fit_bytes(inputs, weights)

@@ -30,3 +30,7 @@ class Instructions(abc.ABC):
     @abc.abstractmethod
     def narrowing_shift(self, bits: int) -> Value:
         """The operand that makes sqrshrn shift eight int16 right by this much."""
+
+    @abc.abstractmethod
+    def fcvtns(self, x: Value) -> Value:
+        """The nearest int32; halves go to the even one."""

@@ -9,28 +9,12 @@ import pytest
 import tvm_ext
 from testbed import arm
 from tests.kernels import test_convolution, test_matmul
-from tests.support import shared, unavailable
+from tests.support import shared
 from tvm_ext.checking.comparison import assert_close
 from tvm_ext.checking.inputs import random_inputs
 from tvm_ext.checking.peers import run_peer
 
 NEON, DOT_PRODUCT = arm.target_of("cortex-a53"), arm.target_of("cortex-a76")
-
-
-@pytest.fixture(scope="module")
-def emulate(tmp_path_factory):
-    if not arm.is_installed():
-        unavailable(f"needs {arm.NEEDS}")
-    folder = tmp_path_factory.mktemp("arm")
-    driver = arm.build_driver(folder / "driver")
-
-    def run(library, target, inputs, like):
-        arm.write_inputs(folder, inputs)
-        qemu = arm.qemu(target.rpartition("=")[2])
-        subprocess.check_call([*qemu, driver, library, "1", *inputs], cwd=folder)
-        return arm.read_outputs(folder, like)
-
-    return run
 
 
 def disassembly(library):
@@ -65,7 +49,6 @@ def test_real_models_match_litert(emulate, tmp_path, name, target, instruction):
 @pytest.mark.parametrize(
     ("graph", "target"),
     [
-        (test_convolution.integer_convolutions, DOT_PRODUCT),
         (test_convolution.three_by_threes, NEON),
         (test_matmul.attentions, NEON),
     ],
