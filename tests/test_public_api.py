@@ -6,7 +6,7 @@ import re
 import pytest
 
 import tvm_ext
-from tvm_ext import backends, transform
+from tvm_ext import backends, runtime, transform
 
 PUBLIC = {
     tvm_ext: {
@@ -20,6 +20,10 @@ PUBLIC = {
             "workspace_memory_pools=None, constant_memory_pools=None, params=None, "
             "mod_name='default', *, ir_mod=None, backends=(), records=None, "
             "memory_limit_bytes=None, rules=())"
+        ),
+        "build_standalone": (
+            "(mod, path, target=None, *, params=None, name=None, cc=None, backends=(), "
+            "records=None, memory_limit_bytes=None, rules=())"
         ),
         "load": ("(path, *, shapes=None, signature=None)"),
         "optimize": ("(mod, target=None, *, params=None, backends=(), records=None, rules=())"),
@@ -59,6 +63,7 @@ PUBLIC = {
             "(op_name, *, axis_attrs=(), layout_attr=None, plain_inputs=(), packed=True)"
         ),
     },
+    runtime: {"Session": "(path, threads=None, *, instruction_set=None, state=None)"},
     backends: {
         "NpuRegion": (
             "(*, symbol, accelerator, system_config, memory_mode, vela_version, "

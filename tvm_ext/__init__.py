@@ -15,16 +15,26 @@ if TYPE_CHECKING:
     from tvm_ext import transform
     from tvm_ext.checking.equivalence import assert_equivalent
     from tvm_ext.frontend import load
-    from tvm_ext.pipeline import build, optimize, tune
+    from tvm_ext.pipeline import build, build_standalone, optimize, tune
     from tvm_ext.report import Report
 
-__all__ = ["Error", "Report", "assert_equivalent", "build", "load", "optimize", "transform", "tune"]
+__all__ = [
+    "Error",
+    "Report",
+    "assert_equivalent",
+    "build",
+    "build_standalone",
+    "load",
+    "optimize",
+    "transform",
+    "tune",
+]
 
 _NAMES_BY_MODULE = {
     "transform": (),
     "checking.equivalence": ("assert_equivalent",),
     "frontend": ("load",),
-    "pipeline": ("build", "optimize", "tune"),
+    "pipeline": ("build", "build_standalone", "optimize", "tune"),
     "report": ("Report",),
 }
 

@@ -11,12 +11,16 @@ from tvm.relay.backend.executor_factory import ExecutorFactoryModule
 from tvm.target import Target
 
 from tvm_ext.codegen import build_with_stock, compile_library, reason_for_stock_build
+from tvm_ext.codegen.description import Description
+from tvm_ext.codegen.library import describe_module
+from tvm_ext.codegen.standalone import Standalone, cpu_name, writing_standalone
 from tvm_ext.customization import KeepCustomized, ReleaseCustomized, is_graph_tuned
+from tvm_ext.ir.cases import split_cases
 from tvm_ext.ir.depth import require_compilable_depth, require_rewritable_depth
 from tvm_ext.ir.extremes import keep_extremes
 from tvm_ext.ir.modules import Arrays, as_module, bind
 from tvm_ext.ir.passes import PREFIX
-from tvm_ext.ir.static import is_placed_on_devices, obstacle_to_graph_executor
+from tvm_ext.ir.static import is_placed_on_devices, obstacle_to_graph_executor, obstacle_to_planning
 from tvm_ext.kernels import Chooser, Cpu, SelectKernels
 from tvm_ext.layout import PackLayouts
 from tvm_ext.partition import ClaimOperators, Partition
@@ -143,6 +147,59 @@ def build(
         mod = _run("Kernels", [SelectKernels(cpu, tuned.choose)], mod)
         release_dead_weights()
         return compile_library(mod, target, source=source, params=params, **options)
+
+
+def build_standalone(
+    mod: tvm.IRModule | Sequence[tvm.IRModule],
+    path: str | os.PathLike[str],
+    target: Target | str | None = None,
+    *,
+    params: Arrays | None = None,
+    name: str | None = None,
+    cc: str | None = None,
+    backends: Sequence[str] = (),
+    records: Records = None,
+    memory_limit_bytes: int | None = None,
+    rules: Iterable[UserRule] = (),
+) -> Standalone:
+    """Write a library that needs only libc, and its C header, under the surrounding `PassContext`.
+
+    Args:
+        mod: A Relay module or function, or a list of one model at several shapes. None is changed.
+        path: A .so or .a file. The header goes beside it.
+        target: A TVM target. The default is the current one, or else this machine's CPU.
+        params: Weights by name, as NumPy or TVM arrays.
+        name: What the C names start with. The default is the file's name.
+        cc: The command of a C compiler for the target. The default is found on the path.
+        backends: Names of back ends to offload to. The first has priority.
+        records: A file that `tune` wrote.
+        memory_limit_bytes: Raise `Error` if the intermediate tensors would need more.
+        rules: Your `DFPatternCallback`s and `ExprMutator`s, to run to a fixed point with ours.
+    """
+    resolved, rules = resolve_target(target), list(rules)
+    given = mod if isinstance(mod, list | tuple) else [mod]
+    cases = [_bound(case, params) for one in given for case in split_cases(as_module(one))]
+
+    def described(mod: tvm.IRModule, target: Target) -> Description:
+        cpu, tuned = read_choices(records, mod, target)
+        mod = _optimize(mod, target, cpu, backends, writer.names.model, rules, keep_weights=True)
+        require_compilable_depth(mod)
+        if obstacle := obstacle_to_planning(mod):
+            raise Error(
+                f"a standalone library cannot run this module: {obstacle}. Fix its shapes, or "
+                "bound its free dimensions with --up-to (up_to= in tvm_ext.load)."
+            )
+        release_dead_weights()
+        mod = _run("Kernels", [SelectKernels(cpu, tuned.choose)] if cpu else [], mod)
+        release_dead_weights()
+        return describe_module(mod, target, memory_limit_bytes)
+
+    with writing_standalone(path, resolved, cases, name=name, cc=cc) as writer:
+        failure = f"cannot compile for {resolved}", "Check that TVM supports the operator there."
+        with explained(*failure), stock.quiet_and_offline():
+            for case in cases:
+                writer.add(described(case, resolved), resolved, cpu_name(resolved))
+        return writer.write()
 
 
 def tune(

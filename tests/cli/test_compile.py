@@ -140,7 +140,7 @@ def test_cross_compiling_finds_the_compiler(cli, model):
 
 
 def test_a_missing_cross_compiler_is_named_and_an_archive_needs_none(cli, model, monkeypatch):
-    monkeypatch.setattr("tvm_ext.cli.linking.shutil.which", lambda _: None)
+    monkeypatch.setattr("tvm_ext.support.compilers.shutil.which", lambda _: None)
 
     cli("compile", model, "-o", "m.so", "--target", FOREIGN).fails_with("apt install g++-")
 

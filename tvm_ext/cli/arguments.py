@@ -11,6 +11,7 @@ from typing import NoReturn
 from tvm_ext.support.text import printable
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_FOR_STANDALONE = ("--name",)
 _MODEL = "an ONNX, TFLite or Relay text file"
 
 
@@ -20,7 +21,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(prog="tvm-ext", description="Compile neural networks for the TVM runtime.")
+    parser = _Parser(prog="tvm-ext", description="Compile neural networks to libraries.")
     parser.add_argument("--version", action="version", version=f"tvm-ext {_version()}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -38,9 +39,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     sub = command("compile", "compile a model to a library", *reading, *building, "--input")
     sub.add_argument("model", type=_path, metavar="MODEL", help=_MODEL)
     sub.add_argument(
-        "-o", "--output", type=_path, required=True, metavar="FILE", help=".so or .tar"
+        "-o", "--output", type=_path, required=True, metavar="FILE", help=".so, .tar or .a"
     )
-    sub.add_argument("--cc", metavar="COMPILER", help="the C++ compiler that links the library")
+    for flag in ("--standalone", "--name"):
+        sub.add_argument(flag, **_FLAGS[flag])
+    sub.add_argument("--cc", metavar="COMPILER", help="the compiler that links the library")
     sub.add_argument("--no-check", action="store_true", help="do not check the library's values")
 
     sub = command("run", "run a library on .npy or .npz inputs", "--threads")
@@ -68,6 +71,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         options.input = [*options.files, *rest, *options.input]
     elif rest:
         commands.choices[options.command].error(f"unknown arguments: {' '.join(rest)}")
+    if options.command == "compile" and not options.standalone:
+        for flag in (flag for flag in _FOR_STANDALONE if vars(options)[flag[2:].replace("-", "_")]):
+            commands.choices["compile"].error(f"{flag} needs --standalone")
     return options
 
 
@@ -129,7 +135,16 @@ _FLAGS: dict[str, dict] = {
         "metavar": "DIR",
         "help": "write the Relay after each stage, and each kernel's TIR and assembly",
     },
-    "--threads": {"type": _threads, "metavar": "N", "help": "TVM's default is half the cores"},
+    "--standalone": {
+        "action": "store_true",
+        "help": "write a .so or .a that needs only libc, and its C header",
+    },
+    "--name": {"help": "what a standalone library's C names start with (default: the file's)"},
+    "--threads": {
+        "type": _threads,
+        "metavar": "N",
+        "help": "default: all the cores for a standalone library, and half for TVM's runtime",
+    },
     "--seconds": {"type": _seconds, "default": 2, "help": "how long to time (default: 2)"},
     "--verbose": {"action": "store_true", "help": "show TVM's log, and tracebacks"},
 }

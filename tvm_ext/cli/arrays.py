@@ -1,5 +1,6 @@
 """Reading inputs from .npy and .npz files, and writing outputs to them."""
 
+import re
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -7,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tvm_ext.ir.graph import TensorType
+from tvm_ext.ir.graph import DYNAMIC, TensorType
+from tvm_ext.ir.sizes import is_free
 from tvm_ext.support.errors import Error, summarize
 from tvm_ext.support.files import replacing
 
@@ -26,12 +28,25 @@ def read_inputs(files: Sequence[str], wanted: Mapping[str, TensorType]) -> dict[
     return inputs
 
 
-def write_outputs(path: Path, outputs: Sequence[np.ndarray]) -> None:
+def write_outputs(path: Path, outputs: Mapping[str, np.ndarray]) -> None:
     with replacing(path) as scratch, scratch.open("wb") as file:
         if path.suffix.lower() == ".npy":
-            np.save(file, outputs[0])
-        else:
-            np.savez(file, **{f"output_{n}": a for n, a in enumerate(outputs)})  # type: ignore[arg-type]
+            np.save(file, next(iter(outputs.values())))
+            return
+        with zipfile.ZipFile(file, "w") as archive:  # numpy.savez reserves some names
+            for number, (name, array) in enumerate(outputs.items()):
+                climbs = ".." in re.split(r"[/\\]", name)  # out of the folder it is unzipped in
+                key = f"output_{number}" if climbs else name
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+
+
+def fits(array: np.ndarray, wanted: TensorType) -> bool:
+    """Whether the array has the extents that are fixed."""
+    return array.ndim == len(wanted.shape) and all(
+        extent == fixed or fixed == DYNAMIC or is_free(fixed)
+        for extent, fixed in zip(array.shape, wanted.shape, strict=True)
+    )
 
 
 def listed(inputs: Mapping[str, TensorType]) -> str:
@@ -91,7 +106,7 @@ def _named(
 
 def _checked(array: np.ndarray, name: str, wanted: TensorType, path: Path) -> np.ndarray:
     array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
-    if array.shape != wanted.shape:
+    if not fits(array, wanted):
         remedy = "Save an array of that shape"
     elif str(array.dtype) != wanted.dtype:
         remedy = f'Convert it with astype("{wanted.dtype}")'

@@ -1,9 +1,10 @@
 """From the command line's options to a module, a target and a library."""
 
+import contextlib
 import os
 import time
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,21 +46,46 @@ class Built:
 
 
 def load_model(options: Namespace, terminal: Terminal) -> tvm.IRModule:
-    shapes: dict[str, Sequence[int | str]] = {}
-    for name, shape in map(parse_shape, options.shape):
-        if shapes.setdefault(name, shape) != shape:
-            raise Error(f'--shape gives input "{name}" two shapes. Keep one.')
+    return load_models(options, terminal, several=False)[0]
+
+
+def load_models(options: Namespace, terminal: Terminal, *, several: bool) -> list[tvm.IRModule]:
+    """A module for each set of shapes that --shape lists."""
     with terminal.step(f"Reading {options.model.name}"):
-        return load(options.model, shapes=shapes, up_to={}, signature=options.signature)[0]
+        return [
+            load(options.model, shapes=shapes, up_to={}, signature=options.signature)[0]
+            for shapes in _listed_shapes(options.shape, several)
+        ]
 
 
-def check_outputs(options: Namespace, *reads: Path | None) -> None:
+def _listed_shapes(flags: Sequence[str], several: bool) -> list[dict[str, Sequence[int | str]]]:
+    """The inputs' first shapes go together, then their second. A lone one holds for all."""
+    listed: dict[str, list[Sequence[int | str]]] = {}
+    for name, shape in map(parse_shape, flags):
+        listed.setdefault(name, []).append(shape)
+    varying = {name: shapes for name, shapes in listed.items() if len(set(shapes)) > 1}
+    if varying and not several:
+        raise Error(
+            f'--shape gives input "{next(iter(varying))}" two shapes. Keep one, or compile them '
+            "into one library with --standalone."
+        )
+    if len(counts := {len(shapes) for shapes in varying.values()}) > 1:
+        given = ", ".join(f'{len(shapes)} for "{name}"' for name, shapes in varying.items())
+        raise Error(f"--shape lists shapes that cannot be paired: {given}. Give as many, or one.")
+    rows = (
+        tuple((name, shapes[number if name in varying else 0]) for name, shapes in listed.items())
+        for number in range(max(counts, default=1))
+    )
+    return [dict(row) for row in dict.fromkeys(rows)]
+
+
+def check_outputs(options: Namespace, *reads: Path | None, beside: Path | None = None) -> None:
     """Refuse, before the long steps, a file that cannot be written or that the command reads."""
     report = getattr(options, "report", None)
     if report:
         check_name(report)
     taken = {os.path.realpath(path) for path in reads if path}
-    for path in filter(None, (getattr(options, "output", None), report)):
+    for path in filter(None, (getattr(options, "output", None), beside, report)):
         if os.path.realpath(path) in taken:
             raise Error(f"{path}: the command would overwrite its own file. Choose another name.")
         if os.path.exists(path) and not os.path.isfile(path):
@@ -75,28 +101,51 @@ def obstacle_to_target(target: Target) -> str | None:
     return obstacle_to_running(Stamp.of_target(target))
 
 
-def build_ours(
-    mod: tvm.IRModule, target: Target, options: Namespace, report: Report | None, terminal: Terminal
-) -> Built:
-    dump = Dump(options.dump) if options.dump else None
+@dataclass
+class Compilation:
+    """What was seen of a build."""
+
+    dump: Dump | None
+    seconds: float = 0
+    layout_transforms: int = 0
+    npu_regions: tuple[NpuRegion, ...] = ()
+
+
+@contextlib.contextmanager
+def compiling(
+    options: Namespace, report: Report | None, terminal: Terminal
+) -> Iterator[Compilation]:
+    """The context to build in. What it yields is filled in at the end."""
+    seen = Compilation(Dump(options.dump) if options.dump else None)
     with terminal.step("Compiling") as advance, collecting_regions() as regions:
         follower = _Follower(advance)
-        instruments = [follower, *filter(None, [report, dump])]
+        instruments = [follower, *filter(None, [report, seen.dump])]
         context = tvm.transform.PassContext(opt_level=3, instruments=instruments)
         start = time.perf_counter()
         with context, findings.listening(follower.hear):
-            library = build(
-                mod,
-                target,
-                backends=options.backend,
-                records=options.records,
-                memory_limit_bytes=options.memory_limit,
-            )
-    seconds = time.perf_counter() - start
-    if dump:
+            yield seen
+    seen.seconds = time.perf_counter() - start
+    seen.layout_transforms, seen.npu_regions = follower.transforms, tuple(regions)
+
+
+def build_options(options: Namespace) -> dict[str, Any]:
+    """The keywords that both kinds of build take."""
+    return {
+        "backends": options.backend,
+        "records": options.records,
+        "memory_limit_bytes": options.memory_limit,
+    }
+
+
+def build_ours(
+    mod: tvm.IRModule, target: Target, options: Namespace, report: Report | None, terminal: Terminal
+) -> Built:
+    with compiling(options, report, terminal) as seen:
+        library = build(mod, target, **build_options(options))
+    if seen.dump:
         with terminal.step("Writing the dump"):
-            dump.write_kernels(library)
-    return Built(library, seconds, follower.transforms, tuple(regions))
+            seen.dump.write_kernels(library)
+    return Built(library, seen.seconds, seen.layout_transforms, seen.npu_regions)
 
 
 def build_stock(mod: tvm.IRModule, target: Target, terminal: Terminal) -> Built:

@@ -1,7 +1,8 @@
 """Comparing a library's values with a reference."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,6 @@ import numpy as np
 import tvm
 
 from tvm_ext.checking.comparison import (
-    Mismatch,
     difference,
     largest_error,
     proves_nothing,
@@ -23,27 +23,41 @@ from tvm_ext.support.errors import Error
 
 # Where floats are rounded to 8 bits, a last bit moves a value by a step, and later layers see it.
 _ROUNDED_TOLERANCE = 5e-2
+Runner = Callable[[Mapping[str, np.ndarray]], list[np.ndarray]]
 
 
 def check(
-    outputs: Sequence[np.ndarray],
-    inputs: Mapping[str, np.ndarray],
-    mod: tvm.IRModule,
-    path: Path,
-    signature: str | None = None,
+    runners: Sequence[Runner],
+    trials: Iterable[tuple[tvm.IRModule, Mapping[str, np.ndarray]]],
+    options: Namespace,
 ) -> str:
-    """A sentence on how the outputs compare with the reference's; `Mismatch` if they differ."""
-    try:
-        name, expected = _reference(inputs, mod, path, signature)
-    except Error as refusal:
-        return f"Not checked: no reference runs this model ({refusal})"
-    if proves_nothing(expected):
-        return f"Not checked: {name} gives only NaN on these inputs. Give others with --input."
-    tolerance = partial(reordering, at_least=_ROUNDED_TOLERANCE if _rounds_floats(mod) else 0)
-    if found := difference(expected, outputs, tolerance):
-        raise Mismatch(f"against {name}, {found}.")
-    error = largest_error(expected, outputs)
-    return f"Checked against {name}: {f'largest error {error:.1e}' if error else 'equal values'}."
+    """A sentence on how each runner's outputs compare with the reference's, on all the inputs."""
+    errors, name, obstacle = [], "", ""
+    for mod, inputs in trials:
+        results = [run(inputs) for run in runners]
+        try:
+            name, expected = _reference(inputs, mod, options.model, options.signature)
+        except Error as refusal:
+            obstacle = f"no reference runs this model ({refusal})"
+            continue
+        if proves_nothing(expected):
+            obstacle = f"{name} gives only NaN on these inputs. Give others with --input."
+            continue
+        tolerance = partial(reordering, at_least=_ROUNDED_TOLERANCE if _rounds_floats(mod) else 0)
+        for outputs in results:
+            if found := difference(expected, outputs, tolerance):
+                raise Error(
+                    f"{options.model}: against {name}, {found}. Nothing was written. If random "
+                    "inputs do not suit the model, give real ones with --input; --no-check skips "
+                    "the check."
+                )
+        errors.append(max(largest_error(expected, outputs) for outputs in results))
+    if not errors:
+        return f"Not checked: {obstacle}"
+    shapes = f" at {len(errors)} shapes" * (len(errors) > 1)
+    gist = f"largest error {max(errors):.1e}" if max(errors) else "equal values"
+    rest = f" Others were not checked: {obstacle}" * bool(obstacle)
+    return f"Checked against {name}{shapes}: {gist}.{rest}"
 
 
 def _reference(

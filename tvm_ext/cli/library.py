@@ -1,11 +1,10 @@
 """Loading a built library safely, and running it."""
 
 import json
-import platform
 import shutil
-import struct
 import tarfile
 import tempfile
+import timeit
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,15 @@ import tvm
 from tvm.contrib.graph_executor import GraphModule
 
 from tvm_ext.checking.running import run_executor
-from tvm_ext.cli.machine import obstacle_to_running, platform_of
+from tvm_ext.cli.machine import obstacle_to_running
 from tvm_ext.codegen.stamp import Stamp
-from tvm_ext.ir.graph import TensorType
+from tvm_ext.ir.graph import DYNAMIC, TensorType
+from tvm_ext.runtime import Session
+from tvm_ext.runtime.library import is_standalone
+from tvm_ext.support import elf
 from tvm_ext.support.errors import Error, explained
 
-_ELF, _MACH_O, _GZIP = b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\x1f\x8b\x08"
-_ELF_MACHINES = {3: "i386", 40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
+_MACH_O, _GZIP = b"\xcf\xfa\xed\xfe", b"\x1f\x8b\x08"
 _RECOMPILE = "Compile the model with tvm-ext compile."
 
 
@@ -37,6 +38,7 @@ class Library:
         self._name = stamp.mod_name if stamp else "default"
         self.executor = GraphModule(factory[self._name](tvm.cpu()))
         self.inputs = self._read_inputs()
+        self.outputs = [f"output_{number}" for number in range(len(self.graph["heads"]))]
 
     @staticmethod
     def load(path: Path) -> "Library":
@@ -52,6 +54,10 @@ class Library:
     def run(self, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         with explained("the library failed", "Check its inputs."):
             return run_executor(self.executor, inputs)
+
+    def time_runs(self) -> list[float]:
+        """The seconds of a few more runs on the last inputs."""
+        return list(self.executor.module.time_evaluator("run", tvm.cpu(), 1, repeat=3)().results)
 
     def profiler(self, inputs: Mapping[str, np.ndarray]) -> tvm.runtime.PackedFunc:
         executor = GraphModule(self._factory["debug_create"](self._name, tvm.cpu()))
@@ -69,13 +75,41 @@ class Library:
         return inputs
 
 
+class StandaloneLibrary:
+    """A `Session`, with the face of a `Library`."""
+
+    def __init__(
+        self, path: Path, threads: int | None = None, instruction_set: str | None = None
+    ) -> None:
+        self.session = Session(path, threads, instruction_set=instruction_set)
+        self.inputs = {
+            name: TensorType(tuple(e if type(e) is int else DYNAMIC for e in p.shape), p.dtype)
+            for name, p in self.session.inputs.items()
+        }
+        self.outputs = list(self.session.outputs)
+        self._last: Mapping[str, np.ndarray] = {}
+
+    def run(self, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        self._last = inputs
+        return list(self.session.run(inputs).values())
+
+    def time_runs(self) -> list[float]:
+        return timeit.repeat(lambda: self.session.run(self._last), number=1, repeat=3)
+
+
+def open_library(path: Path, threads: int | None) -> Library | StandaloneLibrary:
+    if is_library(path) and is_standalone(path):
+        return StandaloneLibrary(path, threads)
+    return Library.load(path)
+
+
 def is_library(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             head = file.read(4)
     except OSError:
         return False
-    return head in (_ELF, _MACH_O) or (head.startswith(_GZIP) and path.suffix == ".tar")
+    return head in (elf.MAGIC, _MACH_O) or (head.startswith(_GZIP) and path.suffix == ".tar")
 
 
 def _cannot_run(obstacle: str) -> str:
@@ -83,10 +117,9 @@ def _cannot_run(obstacle: str) -> str:
 
 
 def _loadable_suffix(path: Path) -> str:
-    """The system's loader crashes on a cut file, and calls a foreign one missing."""
     try:
         with path.open("rb") as file:
-            head = file.read(64)
+            head = file.read(elf.HEAD_BYTES)
     except OSError as error:
         raise Error(f"cannot read it ({error.strerror}). Check the path.") from None
     if head.startswith(_MACH_O):
@@ -97,25 +130,10 @@ def _loadable_suffix(path: Path) -> str:
                 raise Error(f"this archive is no library. {_RECOMPILE}")
             for member in archive:
                 if (content := archive.extractfile(member)) is not None:
-                    _check_machine(content.read(64))
+                    elf.require_own_machine(content.read(elf.HEAD_BYTES))
         return ".tar"
-    if not head.startswith(_ELF):
+    if not head.startswith(elf.MAGIC):
         raise Error(f"this is no library. {_RECOMPILE}")
-    _check_machine(head)
-    if len(head) < 64 or path.stat().st_size < _elf_size_bytes(head):
-        raise Error("the library is cut short. Copy or compile it again.")
+    elf.require_own_machine(head)
+    elf.require_whole(head, path.stat().st_size)
     return ".so"
-
-
-def _check_machine(head: bytes) -> None:
-    if head.startswith(_ELF) and len(head) >= 20:
-        machine = _ELF_MACHINES.get(int.from_bytes(head[18:20], "little"))
-        own = platform_of(platform.machine())[0]
-        if machine and machine != own:
-            raise Error(_cannot_run(f"it is for {machine}, and this machine is {own}"))
-
-
-def _elf_size_bytes(head: bytes) -> int:
-    """Linkers put the table of sections last."""
-    table_offset, entry_bytes, entries = struct.unpack_from("<Q10xHH", head, 40)
-    return table_offset + entry_bytes * entries

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tvm
 
-from tvm_ext.cli.library import Library
+from tvm_ext.cli.library import Library, StandaloneLibrary
 from tvm_ext.codegen.origin import Origin, backend_name
 from tvm_ext.support.text import counted
 
@@ -17,7 +17,9 @@ _ROUNDS = 5
 _PROFILES = 5
 
 
-def latencies(libraries: Sequence[Library], seconds: float) -> list[list[float]]:
+def latencies(
+    libraries: Sequence[Library | StandaloneLibrary], seconds: float
+) -> list[list[float]]:
     """The seconds of single runs. The libraries take turns, so that noise falls on all alike."""
     samples: list[list[float]] = [[] for _ in libraries]
     turn_seconds = seconds / _ROUNDS / len(libraries)
@@ -26,8 +28,7 @@ def latencies(libraries: Sequence[Library], seconds: float) -> list[list[float]]
             end = time.perf_counter() + turn_seconds
             first = True
             while first or time.perf_counter() < end:
-                timer = library.executor.module.time_evaluator("run", tvm.cpu(), 1, repeat=3)
-                times += timer().results
+                times += library.time_runs()
                 first = False
     return samples
 
@@ -58,7 +59,10 @@ def _origin(node: dict) -> Origin:
     return Origin()
 
 
-def describe_threads() -> str:
+def describe_threads(library: Library | StandaloneLibrary) -> str:
+    if isinstance(library, StandaloneLibrary):
+        session = library.session
+        return f"On {counted(session.threads, 'thread')}, with code for {session.instruction_set}."
     threads = counted(tvm.runtime.num_threads(), "thread")
     if "TVM_NUM_THREADS" in os.environ or "OMP_NUM_THREADS" in os.environ:
         return f"On {threads}."

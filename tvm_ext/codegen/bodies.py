@@ -11,6 +11,7 @@ import tvm
 from tvm import tir
 
 from tvm_ext.ir.graph import TensorType, address
+from tvm_ext.ir.sizes import Symbol, symbols_in
 
 _SMALL_BYTES = 1024  # below this LLVM may keep an allocation in registers
 _STACK_LIMIT_BYTES = 128 * 1024
@@ -23,6 +24,8 @@ class Body:
     pointers: tuple[tir.Var, ...]  # arguments, results, workspaces
     statement: tir.Stmt
     workspace_bytes: tuple[int, ...]
+    unaligned: frozenset[int] = frozenset()  # the pointers that are aligned only like an element
+    symbol: str | None = None  # under which it is exported; without one it is private
 
     @staticmethod
     def of(name: str, function: tir.PrimFunc) -> Body:
@@ -50,6 +53,11 @@ class Body:
     def global_var(self) -> tvm.ir.GlobalVar:
         """What a caller calls, for a status that is 0 on success."""
         return tvm.ir.GlobalVar(self.name)
+
+    @cached_property
+    def sizes(self) -> tuple[Symbol, ...]:
+        """The free dimensions that it takes after its pointers, as int32."""
+        return symbols_in(self.statement)
 
     def without(self, unused: list[int]) -> Body:
         return replace(

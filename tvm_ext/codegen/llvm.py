@@ -24,7 +24,7 @@ def compile_bodies(
     *,
     in_one: bool = False,
 ) -> list[tvm.runtime.Module]:
-    """LLVM modules that hold each body once, private to the module, beside its callers."""
+    """LLVM modules that hold each body once, beside its callers."""
     if not bodies:
         return [tvm.get_global_func("codegen.LLVMModuleCreate")(str(target), "empty_module")]
     target = _tuned(target)
@@ -83,11 +83,17 @@ def _internal(body: Body, target: tvm.target.Target) -> tir.PrimFunc:
     """A compute scope becomes an LLVM function that is never inlined, on `noalias` pointers."""
     zero = tir.const(0, "int32")
     statement = tir.AttrStmt(zero, "compute_scope", tir.StringImm(body.name), body.statement)
-    for pointer in body.pointers:
-        statement = tir.AttrStmt(pointer, "storage_alignment", ALIGNMENT, statement)
+    for position, pointer in enumerate(body.pointers):
+        if position not in body.unaligned:
+            statement = tir.AttrStmt(pointer, "storage_alignment", ALIGNMENT, statement)
     statement = tir.AttrStmt(zero, "device_id", zero, statement)
-    attrs = tvm.ir.make_node("DictAttrs", target=target, **{"tir.noalias": tir.const(True)})
-    return tir.PrimFunc(body.pointers, statement, tvm.ir.PrimType("int32"), attrs=attrs)
+    # With an unaligned pointer it must be exported: LLVM aborts if it drops a private one's.
+    exported = {"global_symbol": body.symbol} if body.symbol else {}
+    attrs = tvm.ir.make_node(
+        "DictAttrs", target=target, **exported, **{"tir.noalias": tir.const(True)}
+    )
+    parameters = [*body.pointers, *(symbol.var for symbol in body.sizes)]
+    return tir.PrimFunc(parameters, statement, tvm.ir.PrimType("int32"), attrs=attrs)
 
 
 def _without_value_lets(statement: tir.Stmt) -> tir.Stmt:

@@ -1,9 +1,9 @@
-"""What a library says about itself: the CPU that it needs, and the name of its model.
+"""What a library says about itself: the CPU that it needs, and the names of its model and outputs.
 
 The stamp is the last key of the graph JSON, "metadata", where TVM's runtimes stop reading.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tvm.target import Target, codegen
@@ -20,6 +20,7 @@ class Stamp:
     triple: str
     cpu: str
     features: list[str]  # in LLVM's spelling
+    outputs: list[str] = field(default_factory=list)  # none in the stamps of early releases
 
     @staticmethod
     def of_target(target: Target, mod_name: str = "default") -> "Stamp":

@@ -10,6 +10,7 @@ from tvm import relay
 from tvm_ext.frontend import limits
 from tvm_ext.frontend.errors import LayerError, Refusal
 from tvm_ext.ir.builder import Tensor, building, supported
+from tvm_ext.ir.output_names import with_output_names
 from tvm_ext.support.errors import Error, summarize
 
 
@@ -39,12 +40,14 @@ def of_operands(convert: Callable[..., Any]) -> Callable[..., Any]:
     return lambda _, *operands: convert(*operands)
 
 
-def function(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> relay.Function:
+def function(
+    inputs: Sequence[Tensor], outputs: Sequence[Tensor], names: Sequence[str]
+) -> relay.Function:
     if not outputs:
         raise Error("the model has no outputs")
     results = [output.expr for output in outputs]
     body = results[0] if len(results) == 1 else relay.Tuple(results)
-    return relay.Function([tensor.expr for tensor in inputs], body)
+    return with_output_names(relay.Function([tensor.expr for tensor in inputs], body), names)
 
 
 def _span_named(name: str, column: int = 0) -> relay.Span:

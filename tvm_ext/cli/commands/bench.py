@@ -11,8 +11,9 @@ from tvm_ext.checking.comparison import largest_error
 from tvm_ext.checking.inputs import ONES, input_types, random_array, random_inputs
 from tvm_ext.cli import building, timing
 from tvm_ext.cli.arrays import read_inputs
-from tvm_ext.cli.library import Library, is_library
+from tvm_ext.cli.library import Library, is_library, open_library
 from tvm_ext.cli.terminal import Terminal
+from tvm_ext.ir.graph import DYNAMIC
 from tvm_ext.report import Report, Table, kernel_table
 from tvm_ext.support import findings
 from tvm_ext.support.errors import Error
@@ -43,16 +44,20 @@ def run(options: Namespace, terminal: Terminal) -> None:
                 f"{options.model} is compiled already, so --{flag.replace('_', '-')} cannot "
                 "apply. Give the model, or leave the flag out."
             )
-    library = Library.load(options.model)
-    rng = np.random.default_rng(0)
-    inputs = {name: random_array(tensor, rng, ONES) for name, tensor in library.inputs.items()}
-    inputs |= read_inputs(options.input, library.inputs)
+    library = open_library(options.model, options.threads)
+    if options.report and not isinstance(library, Library):
+        raise Error("a standalone library cannot time its kernels. Give --report the model.")
+    rng, inputs = np.random.default_rng(0), read_inputs(options.input, library.inputs)
+    for name, tensor in library.inputs.items():
+        if name not in inputs and DYNAMIC in tensor.shape:
+            raise Error(f'input "{name}" has several shapes. Give its values with --input.')
+        inputs[name] = inputs[name] if name in inputs else random_array(tensor, rng, ONES)
     library.run(inputs)
     with terminal.step("Timing"):
         samples = timing.latencies([library], options.seconds)
     terminal.show(Table("", ("", options.model.name), _latency_rows(samples)))
-    terminal.say(timing.describe_threads())
-    if options.report:
+    terminal.say(timing.describe_threads(library))
+    if options.report and isinstance(library, Library):
         _finish_report(Report(), library, inputs, options, terminal)
 
 
@@ -90,7 +95,7 @@ def bench_module(
         terminal.say(f"tvm_ext runs at {ratio:.2f} times the speed of stock TVM.")
     if builds["tvm_ext"].npu_regions:
         terminal.say("Ethos-U regions ran on this CPU, so these are not the NPU's times.")
-    terminal.say(timing.describe_threads())
+    terminal.say(timing.describe_threads(libraries[-1]))
     if report:
         _finish_report(report, libraries[-1], inputs, options, terminal)
 

@@ -20,7 +20,8 @@ from tvm_ext.codegen.graph_executor.graph_json import ExecutorGraph
 from tvm_ext.codegen.graph_executor.regions import compile_regions
 from tvm_ext.codegen.stamp import VERSION, Stamp
 from tvm_ext.ir.graph import Graph, Kind
-from tvm_ext.ir.modules import Arrays
+from tvm_ext.ir.modules import Arrays, as_module
+from tvm_ext.ir.output_names import output_names
 from tvm_ext.ir.passes import open_functions
 from tvm_ext.memory.program import Role
 from tvm_ext.support import findings
@@ -93,6 +94,8 @@ def write_factory(
 def stamped(factory: GraphExecutorFactoryModule, target: Target) -> GraphExecutorFactoryModule:
     """Stamp the graph, and make the runtime module again, as the constructor would copy weights."""
     stamp = {"version": VERSION, **asdict(Stamp.of_target(target, factory.libmod_name))}
+    count = len(json.loads(factory.graph_json, strict=False)["heads"])
+    stamp["outputs"] = output_names(as_module(factory.ir_mod)["main"], count)
     findings.publish("stamp", {key: stamp[key] for key in ("triple", "cpu")})
     # Joined as text: Python's JSON writer would respell names in escapes that TVM cannot read.
     head = factory.graph_json.rstrip().removesuffix("}")

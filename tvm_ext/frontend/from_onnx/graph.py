@@ -25,6 +25,7 @@ from tvm_ext.ir.quantization import Arithmetic, with_arithmetic
 from tvm_ext.support.errors import Error, Unsupported
 
 Scope = MutableMapping[str, Value]
+_QUANTIZED = ("Q", "Dequantize", "DynamicQuantize", "MatMulNBits", "GatherBlockQuantized")
 
 
 def convert(
@@ -51,7 +52,7 @@ def convert(
         if not isinstance(value, Tensor):
             raise Unsupported(f'output "{info.name}" is no tensor, which is not supported')
         outputs.append(value)
-    main = function(list(inputs.values()), outputs)
+    main = function(list(inputs.values()), outputs, [info.name for info in graph.output])
     return with_arithmetic(main, Arithmetic.ONNX) if importer.is_quantized else main
 
 
@@ -129,7 +130,7 @@ class _Importer:
                 node = Node(
                     proto.op_type, operator.version, attrs, proto.output, run_subgraph, self._taken
                 )
-                self.is_quantized |= node.op.startswith(("Q", "Dequantize"))
+                self.is_quantized |= node.op.startswith(_QUANTIZED)
                 results = self._apply(operator.converter, node, inputs)
                 if operator.schema is None:
                     _refuse_unread(node)

@@ -35,7 +35,8 @@ def convert(
     for slot in graph.outputs:
         supported(slot.dtype)
     walk = _Walk(model, sources := SourceKeeper(model, graph))
-    main = sources.attached(function(inputs, walk.through(graph, inputs)))
+    names = [slot.name for slot in graph.outputs]
+    main = sources.attached(function(inputs, walk.through(graph, inputs), names))
     return with_arithmetic(main, Arithmetic.LITERT) if walk.met_scales else main
 
 

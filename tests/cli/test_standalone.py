@@ -1,0 +1,57 @@
+"""`compile --standalone`, and the other commands on what it writes."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.cli import models
+from tvm_ext.checking.comparison import assert_close
+from tvm_ext.checking.peers import run_onnx_runtime
+from tvm_ext.cli.library import Library, StandaloneLibrary
+
+
+def test_compile_run_and_bench(cli, model):
+    compiled = cli("compile", model, "-o", "m.so", "--standalone", "--name", "detector")
+    assert "Checked against ONNX Runtime" in compiled.out and "Wrote m.h." in compiled.out
+    assert "detector_run(" in Path("m.h").read_text()
+
+    np.savez("in.npz", **models.arrays())
+    assert "shifted float32[1, 16, 1, 1]" in cli("run", "m.so", "in.npz", "-o", "out.npz").out
+    saved = dict(np.load("out.npz"))
+    assert list(saved) == ["shifted", "b"]
+    expected = run_onnx_runtime(model, models.arrays())
+    assert_close(expected, list(saved.values()), rtol=1e-4, atol=1e-5)
+    assert "Latency, median" in cli("bench", "m.so", "--seconds", "0.01").out
+    cli("bench", "m.so", "--report", "r.html").fails_with("Give --report the model")
+
+
+def test_wrong_values_in_an_archive_leave_both_files_as_they_were(cli, monkeypatch):
+    models.write_relay(Path("m.rly"))
+    for name in ("m.a", "m.h"):
+        Path(name).write_text("earlier")
+    run = StandaloneLibrary.run
+    monkeypatch.setattr(StandaloneLibrary, "run", lambda *given: [y + 1 for y in run(*given)])
+
+    cli("compile", "m.rly", "-o", "m.a", "--standalone").fails_with("Nothing was written")
+
+    assert Path("m.a").read_text() == Path("m.h").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["-o", "m.so", "--name", "x"], "--name needs --standalone"),
+        (["-o", "m.tar", "--standalone"], "a .so or a .a"),
+        (["-o", "m.so", "--standalone", "--name", "2x"], "a letter first"),
+        (["-o", "m.so", "--standalone", "--name", "timer"], "Choose another"),
+        (["-o", "m.so", "--standalone", "--cc", "no-such-cc"], "a C compiler"),
+    ],
+)
+def test_wrong_flags(cli, model, flags, words):
+    cli("compile", model, *flags).fails_with(words)
+
+
+def test_the_stamp_of_a_library_for_tvms_runtime_names_the_outputs(library):
+    stamp = Library.load(library).graph["metadata"]["tvm_ext"]
+    assert stamp["outputs"] == ["shifted", "b"]
