@@ -47,6 +47,28 @@ def test_a_cpu_may_go_by_llvms_other_name_for_it(make):
     assert codegen.target_has_features("dotprod", target.host)
 
 
-def test_a_32_bit_cpu_needs_its_triple():
-    with pytest.raises(tvm_ext.Error, match=r"32-bit CPU.*-mtriple=i686"):
-        resolve_target("llvm -mtriple=x86_64-linux-gnu -mcpu=pentium4")
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("-mtriple=x86_64-linux-gnu -mcpu=pentium4", r"32-bit CPU.*-mtriple=i686"),
+        ("-mtriple=x86_64-linux-gnu -mcpu=haswell -mattr=-sse", "turns off sse2"),
+        ("-mtriple=aarch64-linux-gnu -mattr=+dotprod,-neon", "turns off neon"),
+        ("-mtriple=aarch64-linux-gnu -mattr=+i8mm,dotprod", r"Write \+dotprod"),
+    ],
+)
+def test_what_would_abort_llvm_is_refused(options, message):
+    with pytest.raises(tvm_ext.Error, match=message):
+        resolve_target(f"llvm {options}")
+
+
+@pytest.mark.parametrize(
+    "options", ["sapphirerapids -mattr=-avx512vnni", "haswell -mattr=+avx512vnni"]
+)
+def test_vnni_is_used_only_at_a_width_that_the_target_has(options):
+    weights = relay.const(np.arange(-128, 128, dtype="int8").reshape(16, 16))
+    x = relay.var("x", shape=(4, 16), dtype="uint8")
+    mod = module(relay.nn.dense(x, weights, out_dtype="int32"))
+
+    library = tvm_ext.build(mod, f"llvm -mtriple=x86_64-linux-gnu -mcpu={options}")
+
+    assert "vpmadd" in library.get_lib().get_source("asm")

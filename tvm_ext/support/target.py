@@ -15,6 +15,7 @@ _ALIASES = (
     ("i.86", "i386"),
     ("amd64", "x86_64"),
 )
+_BASELINES = {"x86_64": "sse2", "aarch64": "neon"}
 # LLVM takes these names too, but does not list them, so TVM would compile for "generic".
 _OTHER_NAMES = {
     "apple-a7": ("cyclone", "apple-a8", "apple-a9"),
@@ -35,7 +36,8 @@ def resolve_target(target: Target | str | dict | None) -> Target:
         target = Target.current() or host_target()
     if isinstance(target, str) and target.split()[:1] == ["llvm"]:
         # Checked on the text: TVM logs an error of its own as soon as it parses the name.
-        options = dict(re.findall(r"-(mcpu|mtriple)=(\S+)", target))
+        options = dict(re.findall(r"-(mcpu|mtriple|mattr)=(\S+)", target))
+        _require_signs(re.findall(r"[^,'\"]+", options.get("mattr", "")))
         listed = _listed_cpu(options.get("mcpu"), options.get("mtriple"))
         target = re.sub(r"-mcpu=\S+", f"-mcpu={listed}", target)
     with explained(f'cannot use the target "{target}"', 'Give one such as "llvm -mcpu=haswell".'):
@@ -46,11 +48,8 @@ def resolve_target(target: Target | str | dict | None) -> Target:
     if (listed := _listed_cpu(name, resolved.attrs.get("mtriple"))) != name:
         fields = {key: value for key, value in resolved.export().items() if key != "host"}
         resolved = Target({**fields, "mcpu": listed})
-    if architecture(triple(resolved)) == "x86_64" and "64bit" not in _features(resolved):
-        raise Error(
-            f'"{resolved}" is a 32-bit CPU with the 64-bit triple {triple(resolved)}. '
-            "Add -mtriple=i686-linux-gnu, or name a later CPU."
-        )
+    _require_signs(list(map(str, resolved.attrs.get("mattr", ()))))
+    _require_baseline(resolved)
     return resolved if resolved.host else resolved.with_host(resolved)
 
 
@@ -65,6 +64,28 @@ def host_target() -> Target:
     ]
     # Removals come last, since an addition brings along all that it builds on.
     return Target(f"{model} -mattr={','.join(sorted(changes))}" if changes else model)
+
+
+def _require_signs(features: list[str]) -> None:
+    if bare := [feature for feature in features if not feature.startswith(("+", "-"))]:
+        raise Error(f'-mattr has "{bare[0]}" without a sign. Write +{bare[0]} or -{bare[0]}.')
+
+
+def _require_baseline(target: Target) -> None:
+    """LLVM ends the process on a target that lacks what all CPUs of its architecture have."""
+    if (family := architecture(triple(target))) not in _BASELINES:
+        return
+    features = _features(target)
+    if family == "x86_64" and "64bit" not in features:
+        raise Error(
+            f'"{target}" is a 32-bit CPU with the 64-bit triple {triple(target)}. '
+            "Add -mtriple=i686-linux-gnu, or name a later CPU."
+        )
+    if _BASELINES[family] not in features or "soft-float" in features:
+        raise Error(
+            f'"{target}" turns off {_BASELINES[family]}, which all code for {family} uses. '
+            "Change its -mattr."
+        )
 
 
 def _features(target: Target) -> set[str]:
