@@ -1,5 +1,6 @@
 """How far results lie from a reference's, and how far they may."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -8,6 +9,8 @@ from tvm_ext.support.errors import Error
 
 Outputs = Sequence[np.ndarray]
 Tolerance = Callable[[np.ndarray], np.ndarray | float]  # from expected values to the gaps allowed
+# A sound build is one more draw from the references' noise, whose largest gap varies most.
+_WIDEST_FACTOR, _USUAL_FACTOR = 3, 1.5
 
 
 class Mismatch(Error, AssertionError):
@@ -57,6 +60,31 @@ def largest_error(expected: Outputs, actual: Outputs) -> float:
     """Relative to each output's largest value."""
     pairs = zip(expected, actual, strict=True)
     return max((float(_gaps(a, b).max(initial=0)) / _scale(a) for a, b in pairs), default=0.0)
+
+
+def is_among(references: Outputs, got: np.ndarray, tolerance: Tolerance) -> bool:
+    """Whether an output is about as near to one of its references as they are to each other.
+
+    That holds for its largest gap, and for its root mean square: a fault that moves every value a
+    little does not hide behind one value on which the references disagree.
+    """
+    if any((want.shape, want.dtype) != (got.shape, got.dtype) for want in references):
+        return False
+    pairs = itertools.combinations(references, 2)
+    spreads = [np.nan_to_num(_gaps(a, b), posinf=0.0) for a, b in pairs]
+    widest = max((gaps.max(initial=0) for gaps in spreads), default=0.0)
+    usual = max(map(_root_mean_square, spreads), default=0.0)
+    for want in references:
+        gaps = _gaps(want, got)
+        if (gaps <= tolerance(want) + _WIDEST_FACTOR * widest).all() and (
+            _root_mean_square(gaps) <= reordering(want) + _USUAL_FACTOR * usual
+        ):
+            return True
+    return False
+
+
+def _root_mean_square(gaps: np.ndarray) -> float:
+    return float(np.sqrt(np.square(gaps).sum() / max(gaps.size, 1)))
 
 
 def proves_nothing(expected: Outputs) -> str | None:

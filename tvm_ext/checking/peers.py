@@ -1,4 +1,4 @@
-"""A model file's own runtime as its reference: ONNX Runtime or LiteRT, in plain arithmetic."""
+"""A model file's own runtime as its reference: ONNX Runtime or LiteRT."""
 
 import os
 from pathlib import Path
@@ -9,26 +9,34 @@ from tvm_ext.frontend.formats import Format, identify
 from tvm_ext.ir.modules import Arrays
 from tvm_ext.support.errors import Error, import_extra
 
+LITERT = "LiteRT"
+TUNINGS = range(3)
+_LITERT_KERNELS = ("BUILTIN_REF", "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "BUILTIN")
+# Its fused int8 kernels round otherwise than the operators that they replace.
+_ORT_LEVELS = ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_ALL")
+
 
 def run_peer(
-    path: Path, inputs: Arrays, signature: str | None = None
+    path: Path, inputs: Arrays, signature: str | None = None, *, tuned: int = 0
 ) -> tuple[str, list[np.ndarray]]:
-    """The name of the runtime for this file's format, and its outputs."""
+    """The name of the runtime for this file's format, and its outputs.
+
+    `tuned` is one of `TUNINGS`: 0 for plain arithmetic, up to 2 for what the runtime's users get.
+    """
     found = identify(content := path.read_bytes())
     if found is Format.TFLITE:
-        return "LiteRT", run_litert(content, inputs, signature=signature)
+        return LITERT, run_litert(content, inputs, _LITERT_KERNELS[tuned], signature)
     if found is Format.ONNX:
-        return "ONNX Runtime", run_onnx_runtime(path, inputs)
+        return "ONNX Runtime", run_onnx_runtime(path, inputs, _ORT_LEVELS[tuned])
     raise Error(f"{path}: only ONNX and TFLite models have a runtime of their own.")
 
 
-def run_onnx_runtime(path: Path, inputs: Arrays) -> list[np.ndarray]:
+def run_onnx_runtime(path: Path, inputs: Arrays, level: str = _ORT_LEVELS[0]) -> list[np.ndarray]:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     ort = import_extra("onnxruntime", extra="peers", purpose="Running an ONNX model as it is")
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    # Its fused int8 kernels round otherwise than the operators that they replace.
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
     session = ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
     return [np.asarray(output) for output in session.run(None, dict(inputs))]
 

@@ -1,0 +1,102 @@
+"""Judging a build by its model's own runtime, and by how far that runtime differs from itself."""
+
+import contextlib
+from collections.abc import Mapping
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+import tvm
+
+from tvm_ext.checking.comparison import (
+    Mismatch,
+    Outputs,
+    difference,
+    is_among,
+    largest_error,
+    reordering,
+)
+from tvm_ext.checking.peers import LITERT, TUNINGS, run_peer
+from tvm_ext.checking.unoptimised import evaluate
+from tvm_ext.ir.graph import Graph, Kind
+from tvm_ext.ir.quantization import Arithmetic, arithmetic_of
+
+# Where floats are rounded to 8 bits, a last bit moves a value by a step, and later layers see it.
+_ROUNDED_TOLERANCE = 5e-2
+_NUDGE_ULPS = 4  # about the error of one of our sums or polynomials
+_UNOPTIMISED = "unoptimised TVM"
+Inputs = Mapping[str, np.ndarray]
+
+
+class Reference:
+    """What a model gives on these inputs. Raises `Error` if nothing can run it."""
+
+    def __init__(
+        self, mod: tvm.IRModule, path: Path, inputs: Inputs, signature: str | None = None
+    ) -> None:
+        self._mod, self._inputs = mod, inputs
+        self._peer = partial(run_peer, path, signature=signature)
+        self.spread = 0.0  # among the references, if a judgement needed more than one
+        try:
+            self.name, self.outputs = self._peer(inputs)
+        except Exception:  # not installed, or it lacks an operator
+            self.name, self.outputs = _UNOPTIMISED, evaluate(mod, inputs)
+
+    def judge(self, outputs: Outputs) -> float:
+        """The largest error of a sound build, as a share of the largest value; else `Mismatch`."""
+        rounds = _rounds_floats(self._mod)
+        tolerance = partial(reordering, at_least=_ROUNDED_TOLERANCE if rounds else 0)
+        if not (found := difference(self.outputs, outputs, tolerance)):
+            return largest_error(self.outputs, outputs)
+        runs = [self.outputs, *self._tuned]
+        if self.name == LITERT and not rounds:
+            # Its kernels then differ in what they compute, which says nothing about noise.
+            for run in self._tuned:
+                if not difference(run, outputs, tolerance):
+                    return largest_error(run, outputs)
+            runs = [self.outputs]
+        runs += self._nudged
+        self.spread = max(largest_error(self.outputs, run) for run in runs)
+        if len(outputs) == len(self.outputs) and all(
+            any(not difference([want], [got], tolerance) for want in references)
+            or is_among(references, got, tolerance)
+            for got, *references in zip(outputs, *runs, strict=True)
+        ):
+            return min(largest_error(run, outputs) for run in runs)
+        own = f" ({self.name} differs from itself by {self.spread:.2g})" if self.spread else ""
+        raise Mismatch(f"against {self.name}, {found}{own}")
+
+    @cached_property
+    def _tuned(self) -> list[Outputs]:
+        """The outputs of the runtime's faster kernels."""
+        runs: list[Outputs] = []
+        for tuned in TUNINGS[1:] if self.name != _UNOPTIMISED else ():
+            with contextlib.suppress(Exception):  # these kernels refuse the model
+                runs.append(self._peer(self._inputs, tuned=tuned)[1])
+        return [run for run in runs if _types(run) == _types(self.outputs)]
+
+    @cached_property
+    def _nudged(self) -> list[Outputs]:
+        """The outputs where the inputs' last bits differ, which shows what rounding can do."""
+        rng, nudged = np.random.default_rng(0), {}
+        for name, x in self._inputs.items():
+            if x.dtype.kind == "f":
+                steps = rng.uniform(-_NUDGE_ULPS, _NUDGE_ULPS, x.shape)
+                nudged[name] = np.asarray(x * (1 + steps * np.finfo(x.dtype).eps), x.dtype)
+        if not nudged:
+            return []
+        inputs = {**self._inputs, **nudged}
+        run = evaluate(self._mod, inputs) if self.name == _UNOPTIMISED else self._peer(inputs)[1]
+        return [run] if _types(run) == _types(self.outputs) else []
+
+
+def _types(outputs: Outputs) -> list[tuple[tuple[int, ...], np.dtype]]:
+    return [(output.shape, output.dtype) for output in outputs]
+
+
+def _rounds_floats(mod: tvm.IRModule) -> bool:
+    """Whether it rounds computed floats. Integer TFLite models do not, and so are bit-exact."""
+    roundings = Graph.of(mod["main"].body).calls("qnn.quantize", "round")
+    if arithmetic_of(mod["main"]) is Arithmetic.LITERT:
+        return any(call.inputs[0].kind is not Kind.VAR for call in roundings)
+    return bool(roundings)
