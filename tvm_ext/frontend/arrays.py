@@ -218,11 +218,11 @@ def gelu(x: Tensor, *, approximate: bool) -> Tensor:
         gate = elementwise("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
     else:
         gate = elementwise("erf", x * math.sqrt(0.5))
-    return x * (gate + 1) * 0.5
+    return x * (gate * 0.5 + 0.5)
 
 
 def hard_swish(x: Tensor) -> Tensor:
-    return x * (x + 3).clip(0, 6) * (1 / 6)
+    return x * (x * (1 / 6) + 0.5).clip(0, 1)
 
 
 def prelu(x: Tensor, slope: Tensor) -> Tensor:

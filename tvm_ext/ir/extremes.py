@@ -180,8 +180,10 @@ def _negative(_: Node, x: Tensor) -> Tensor:
     return x * -1  # 0 - x has no negative zero
 
 
-@_spells("sign", floats=False, integers=True)
+@_spells("sign", integers=True)
 def _sign(_: Node, x: Tensor) -> Tensor | None:
+    if x.is_float:
+        return where(elementwise("isnan", x), x, elementwise("sign", x))
     return elementwise("minimum", x, 1) if x.dtype.startswith("uint") else None  # has no -1
 
 
@@ -251,7 +253,7 @@ def _search(call: Node, x: Tensor) -> Tensor:
 def _position(call: Node, x: Tensor) -> Tensor | None:
     """TVM's own gives -1 for a row of the lowest value, and logs its expression as it compiles.
 
-    As in ONNX Runtime and LiteRT, a NaN wins in first place and loses in any other.
+    As in ONNX Runtime, a NaN wins in first place and loses in any other.
     """
     axes = reduced_axes(call.attrs, x.rank)
     if not axes or any(x.dims[axis] == DYNAMIC for axis in axes):

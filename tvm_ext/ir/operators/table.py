@@ -98,7 +98,7 @@ TABLE: dict[str, Row] = {
     "ceil": _float_primitive(maths.rounding(np.ceil)),
     "round": _float_primitive(maths.rounding(maths.round_half_away)),
     "trunc": _elementwise(maths.rounding(np.trunc)),
-    "sign": _elementwise(on("iuf", lambda x: np.subtract(x > 0, x < 0, dtype=x.dtype))),
+    "sign": _elementwise(on("iuf", np.sign)),
     "not_equal": _elementwise(on("biuf", np.not_equal)),
     "maximum": _primitive(on("iuf", maths.maximum), reads_once=True),
     "minimum": _primitive(on("iuf", maths.minimum), reads_once=True),

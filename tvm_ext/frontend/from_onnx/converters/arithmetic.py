@@ -30,7 +30,7 @@ _UNARY = {
     op: op.lower()
     for op in (
         *("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf"),
-        *("Exp", "Floor", "Log", "Sigmoid", "Sin", "Sinh", "Sqrt", "Tan", "Tanh"),
+        *("Exp", "Floor", "Log", "Sigmoid", "Sign", "Sin", "Sinh", "Sqrt", "Tan", "Tanh"),
     )
 }
 _BINARY = {
@@ -119,12 +119,6 @@ def bit_shift(node: Node, x: Tensor, amount: Tensor) -> Tensor:
     signed_right = shift == "right_shift" and x.dtype.startswith("int")
     emptied = x >> last if signed_right else x.like(0)
     return where(too_far, emptied, elementwise(shift, x, elementwise("bitwise_and", amount, last)))
-
-
-@converts("Sign")
-def sign(node: Node, x: Tensor) -> Tensor:
-    signs = elementwise("sign", x)
-    return where(elementwise("isnan", x), x, signs) if x.is_float else signs
 
 
 @converts("IsInf")
