@@ -11,6 +11,7 @@ EXTRAS = {
 EXTRAS["all"] = [requirement for group in EXTRAS.values() for requirement in group]
 EXTRAS["dev"] = [
     *EXTRAS["all"],
+    *("huggingface_hub", "tokenizers"),
     *("build", "import-linter", "mypy", "ruff"),
     *("ipykernel", "matplotlib", "nbclient", "nbformat", "psutil", "pytest", "pytest-xdist"),
 ]

@@ -1,5 +1,6 @@
 """Seeded inputs that a model accepts, for checking and timing it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, read_type
 from tvm_ext.ir.modules import Arrays
 from tvm_ext.ir.operators import DIVISIONS, RESHAPES
 from tvm_ext.ir.passes import typed
+from tvm_ext.ir.sizes import Symbol, interval, substituted
 from tvm_ext.support.errors import Error
 
 MASK = range(2)  # fit to be a mask, and an index into any table
@@ -34,12 +36,17 @@ def random_array(
 
 
 def random_inputs(
-    mod: tvm.IRModule, *, given: Arrays | None = None, seed: int = 0, as_indices: bool = False
+    mod: tvm.IRModule,
+    *,
+    given: Arrays | None = None,
+    seed: int = 0,
+    as_indices: bool = False,
+    lengths: Mapping[Symbol, int] | None = None,
 ) -> dict[str, Any]:
     """An array for each parameter of `main`: the given one, or a seeded one.
 
     Real models take 32- and 64-bit integers `as_indices` or masks. Then they stay inside the table
-    that they index, or are 0 and 1.
+    that they index, or are 0 and 1. `lengths` settles the free dimensions.
     """
     main, rng = typed(mod)["main"], np.random.default_rng(seed)
     nodes = Graph.of(main.body).nodes if as_indices else []
@@ -50,7 +57,11 @@ def random_inputs(
         if given and name in given:
             inputs[name] = given[name]
         else:
-            inputs[name] = random_array(_type(var), rng, ranges.get(name, otherwise))
+            free = _type(var)
+            shape = tuple(substituted(extent, lengths or {}) for extent in free.shape)
+            inputs[name] = random_array(
+                TensorType(shape, free.dtype), rng, ranges.get(name, otherwise)
+            )
     return inputs
 
 
@@ -83,4 +94,5 @@ def _range(variable: Node) -> range:
             elif user.op in (*_KEEPING_VALUES, "where") and user not in seen:
                 seen.add(user)
                 pending.append(user)
-    return range(low, max(low + 1, min(rows, default=2)))
+    fewest = min((interval(count)[0] for count in rows), default=2)
+    return range(low, max(low + 1, fewest))

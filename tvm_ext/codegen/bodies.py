@@ -11,7 +11,8 @@ import tvm
 from tvm import tir
 
 from tvm_ext.ir.graph import TensorType, address
-from tvm_ext.ir.sizes import Symbol, symbols_in
+from tvm_ext.ir.index_map import strides_of
+from tvm_ext.ir.sizes import Symbol, as_tir, most, read_extent, symbols_in
 
 _SMALL_BYTES = 1024  # below this LLVM may keep an allocation in registers
 _STACK_LIMIT_BYTES = 128 * 1024
@@ -99,9 +100,13 @@ def with_shapes(function: tir.PrimFunc, shapes: Sequence[tuple[int, ...]]) -> ti
     known = {}
     for parameter, shape in zip(function.params, shapes, strict=True):
         buffer = function.buffer_map[parameter]
-        for symbol, value in [*zip(buffer.shape, shape, strict=False), (buffer.elem_offset, 0)]:
-            if isinstance(symbol, tir.Var):
-                known[symbol] = tir.const(value, symbol.dtype)
+        for symbol, value in (
+            *zip(buffer.shape, shape, strict=False),
+            *zip(buffer.strides, strides_of(shape), strict=False),
+            (buffer.elem_offset, 0),
+        ):
+            if isinstance(symbol, tir.Var) and read_extent(symbol) is None:
+                known[symbol] = as_tir(value, symbol.dtype)
     if not known:
         return function
     return function.with_body(tir.stmt_functor.substitute(function.body, known))
@@ -119,12 +124,11 @@ def _starts_threads(node: tir.Stmt) -> bool:
 
 
 def _heap_bytes(node: tir.Allocate) -> int | None:
-    """The size of an allocation, unless it varies or is on the stack already."""
-    if _ON_STACK in node.annotations or not all(
-        isinstance(extent, tir.IntImm) for extent in node.extents
-    ):
+    """The size of an allocation, at the bounds; None if the data set it, or it is on the stack."""
+    extents = [*map(read_extent, node.extents)]
+    if _ON_STACK in node.annotations or None in extents:
         return None
-    elements = math.prod(extent.value for extent in node.extents)
+    elements = math.prod(most(extent or 0) for extent in extents)
     return TensorType((elements,), str(node.dtype)).size_bytes
 
 

@@ -8,6 +8,7 @@ from tvm import relay
 
 from tvm_ext.ir.graph import Graph, Kind, Node, TensorType
 from tvm_ext.ir.passes import typed
+from tvm_ext.ir.sizes import is_free
 from tvm_ext.report.snapshot import Snapshot
 
 Entry = dict[str, Any]
@@ -48,7 +49,7 @@ def _operators(graph: Graph, functions: dict[str, relay.Function]) -> list[Entry
                 "op": op,
                 "layer": str(node.expr.name_hint) if node.kind is Kind.VAR else node.layer,
                 "dtype": tensor and tensor.dtype,
-                "shape": tensor and list(tensor.shape),
+                "shape": tensor and [repr(n) if is_free(n) else n for n in tensor.shape],
                 "layout": _layout(node, tensor, [entries[i] for i in inputs]),
                 "backend": backend,
                 "inputs": inputs,
