@@ -12,9 +12,10 @@ import tvm_ext
 from tests.backends.networks import build, litert, needs_dnnl, needs_vela, weight
 from tests.support import calls, module, run, shared
 from tvm_ext import backends
-from tvm_ext.backends.ethos_u import vela
+from tvm_ext.backends.ethos_u import compile_region, vela
 from tvm_ext.backends.ethos_u.flatbuffer import results_on_cpu, serialize
-from tvm_ext.backends.ethos_u.model import to_model
+from tvm_ext.backends.ethos_u.launch import read_launch
+from tvm_ext.backends.ethos_u.regions import to_model
 from tvm_ext.backends.ethos_u.system import System
 from tvm_ext.checking.comparison import assert_close
 from tvm_ext.checking.inputs import random_inputs
@@ -141,6 +142,7 @@ def test_each_kind_of_layer_has_the_same_bits_in_relay_on_the_host_and_in_litert
         qnn.requantize(mean, *q(), *q(0.01, 2), out_dtype="int8"),
         qnn.requantize(x, *q(), *q(0.03, 7), out_dtype="int8"),
         conv(relay.nn.pad(x, ((0, 0), (1, 2), (0, 3), (0, 0)), -3)),
+        conv(relay.nn.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), 5)),
     )
     after, found = partitioned(before)
     assert found["host_operators"] == []
@@ -153,6 +155,48 @@ def test_each_kind_of_layer_has_the_same_bits_in_relay_on_the_host_and_in_litert
     fields = [field.index for field in after["main"].body.fields]
     from_litert = run_litert(regions[0].source, inputs)
     assert_exact(expected, [from_litert[field] for field in fields])
+
+
+@pytest.mark.parametrize("weight_zero", [0, 100])
+def test_nchw_layers_are_turned_once_at_each_border(weight_zero):
+    dtype, zero = "uint8", 120
+    grid = q(0.05, zero)
+
+    def layer(x, depth, **attrs):
+        weights = rng.integers(0, 200, (4, depth, 3, 3)) - (0 if weight_zero else 100)
+        weights = relay.const(weights.astype("uint8" if weight_zero else "int8"))
+        operands = x, weights, grid[1], relay.const(weight_zero), grid[0], relay.const(0.002)
+        sums = qnn.conv2d(*operands, kernel_size=(3, 3), channels=4, padding=1, **attrs)
+        sums = relay.nn.bias_add(sums, integers(4, dtype="int32"))
+        product = relay.const(np.float32(0.05) * np.float32(0.002))
+        return qnn.requantize(sums, product, relay.const(0), *grid, axis=1, out_dtype=dtype)
+
+    first = layer(relay.var("x", shape=(1, 3, 12, 10), dtype=dtype), 3, strides=(2, 2))
+    pooled = relay.nn.max_pool2d(first, (3, 3), (2, 2), padding=1)
+    offsets = relay.const((zero + np.arange(4).reshape(4, 1, 1)).astype(dtype))
+    joined = relay.concatenate([qnn.add(pooled, offsets, *grid, *grid, *grid), pooled], 1)
+    larger = relay.image.resize2d(
+        joined, (6, 6), method="nearest_neighbor", coordinate_transformation_mode="asymmetric"
+    )
+    before = marked(relay.clip(layer(larger, 8), zero - 20, zero + 30))
+
+    after, found = partitioned(before)
+
+    assert found["host_operators"] == []
+    (call,) = calls(after)
+    region = compile_region(after[call.expr.op])
+    conversions = [region.operators.count(name) for name in ("TRANSPOSE", "QUANTIZE")]
+    assert conversions == [2, 0 if weight_zero else 2]
+    inputs = random_inputs(before)
+    assert_exact(run(tvm_ext.build(before), inputs), run_litert(region.source, inputs))
+
+
+def test_velas_table_for_a_sigmoid_has_the_scale_of_its_result():
+    """LiteRT takes only 1/256 there, and ONNX models have any."""
+    after, _ = partitioned(marked(qnn.sigmoid(int8("x", 1, 4, 4, 4), *q(), *q(0.005, -120))))
+    weights = read_launch(compile_region(after[calls(after)[0].expr.op])).weights
+    expected = np.rint(1 / (1 + np.exp(-0.05 * (np.arange(-128, 128) + 3))) / 0.005) - 120
+    assert np.abs(np.frombuffer(weights[:256], "int8") - expected).max() <= 1
 
 
 def test_what_vela_leaves_on_the_cpu_returns_to_the_host():
@@ -187,10 +231,11 @@ def test_what_tflite_cannot_say_stays_on_the_host_with_a_reason():
         "batch": conv(int8("pair", 2, 8, 8, 4)),
         "grouped": conv(x, (1, 1, 2, 4), groups=2),
         "not int8": relay.nn.max_pool2d(relay.var("f", shape=(1, 4, 4, 4)), layout="NHWC"),
-        "not NHWC": relay.nn.max_pool2d(x, (2, 2)),
-        "neither SAME nor VALID": relay.nn.max_pool2d(x, (2, 2), padding=1, layout="NHWC"),
+        "not NHWC or NCHW": relay.nn.max_pool2d(x, (2, 2), layout="NCWH"),
+        "neither SAME nor VALID": qnn.avg_pool2d(
+            x, *q(), *q(), (2, 2), (1, 1), (1, 1), (1, 1), layout="NHWC"
+        ),
         "another scale": qnn.mul(conv(x), integers(4), *q(0.5), *q(), *q()),
-        "zero point": conv(relay.nn.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), 5)),
     }
     before = marked(*declined.values())
     after, found = partitioned(before)

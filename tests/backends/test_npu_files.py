@@ -6,11 +6,15 @@ import pytest
 from tvm_ext import Error, backends
 from tvm_ext.backends.npu_files import Port
 
-MANIFEST = json.loads(Path(__file__).with_name("manifest_v1.json").read_text())
+MANIFESTS = {
+    n: json.loads(Path(__file__).with_name(f"manifest_v{n}.json").read_text()) for n in (1, 2)
+}
 
 
-def region(compiled=b"abc"):
-    fields = {k: v for k, v in MANIFEST["regions"][0].items() if k not in ("file", "sha256")}
+def region(compiled=b"abc", version=1):
+    fields = {
+        k: v for k, v in MANIFESTS[version]["regions"][0].items() if k not in ("file", "sha256")
+    }
     ports = {side: tuple(Port(**port) for port in fields[side]) for side in ("inputs", "outputs")}
     return backends.NpuRegion(**fields | ports, source=b"", compiled=compiled)
 
@@ -24,10 +28,13 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_the_manifest_keeps_its_format(tmp_path):
-    compiled, manifest = write([region()], tmp_path)
-    assert json.loads(manifest.read_text()) == MANIFEST
+@pytest.mark.parametrize("version", MANIFESTS)
+def test_the_manifest_keeps_its_format(version, tmp_path):
+    compiled, manifest = write([region(version=version)], tmp_path)
+    assert json.loads(manifest.read_text()) == MANIFESTS[version]
     assert compiled.read_bytes() == b"abc"
+    write([], tmp_path)  # reads it, to find its files
+    assert not contents(tmp_path)
 
 
 def test_a_failed_export_leaves_the_earlier_files_whole(tmp_path):

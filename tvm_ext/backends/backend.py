@@ -1,8 +1,10 @@
 """What the partitioner needs from each of our back ends."""
 
 import abc
+import contextlib
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -96,7 +98,7 @@ class Chain:
 
 def static_tensor(node: Node, dtype: str, *, ranks: range) -> TensorType:
     tensor = node.type
-    if not isinstance(tensor, TensorType):
+    if not isinstance(tensor, TensorType) or tensor.is_free:
         raise Unsupported("a shape is not fixed")
     require(tensor.dtype == dtype, f"a tensor is {tensor.dtype}, not {dtype}")
     require(len(tensor.shape) in ranks, f"a tensor has {len(tensor.shape)} axes")
@@ -161,6 +163,36 @@ def register_generator(
 def region_option(region: relay.Function, key: str) -> str:
     """One of `Backend.options`. They sit on the composites, as `PartitionGraph` keeps those."""
     return str(Graph(region.body).calls()[0].expr.op.attrs[key])
+
+
+@dataclass(frozen=True)
+class Caller:
+    """The code that calls a region."""
+
+    host: tvm.target.Target
+    is_unpacked: bool = False  # it passes bare pointers, and not DLTensors
+
+
+_caller: ContextVar[Caller | None] = ContextVar("caller", default=None)
+
+
+@contextlib.contextmanager
+def generating_for(
+    target: tvm.target.Target, executor: relay.backend.Executor | None = None
+) -> Iterator[None]:
+    """Tell the code generators that run in the block what TVM does not."""
+    is_unpacked = executor is not None and "unpacked-api" in executor and executor["unpacked-api"]
+    with target:
+        token = _caller.set(Caller(tvm.target.Target(_current_cpu()), bool(is_unpacked)))
+    try:
+        yield
+    finally:
+        _caller.reset(token)
+
+
+def caller_of(region: relay.Function) -> Caller:
+    """Under stock `relay.build`, only the target of the partitioning is known."""
+    return _caller.get() or Caller(tvm.target.Target(region_option(region, "host")))
 
 
 def _current_cpu() -> str:

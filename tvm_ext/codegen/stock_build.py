@@ -7,6 +7,7 @@ import tvm
 from tvm import relay
 from tvm.relay.backend.executor_factory import ExecutorFactoryModule, GraphExecutorFactoryModule
 
+from tvm_ext.backends.backend import generating_for
 from tvm_ext.codegen.fusion_limit import with_fusion_limit
 from tvm_ext.codegen.graph_executor.factory import stamped
 from tvm_ext.codegen.origin import Origin
@@ -52,7 +53,7 @@ def build_with_stock(
     has_algorithm = any(f"tir.usmp.{key}" in given for key in ("algorithm", "custom_algorithm"))
     config = {} if has_algorithm else {"tir.usmp.custom_algorithm": USMP_ALGORITHM}  # if USMP is on
     inner = stock.safe_context(config, allow=stock.LAYOUT_PASSES if alters_layouts else ())
-    with stock.quiet_and_offline(), inner:
+    with stock.quiet_and_offline(), inner, generating_for(targets[0], options["executor"]):
         library = stock.build(rewrite_functions(mod, with_fusion_limit), targets, **options)
     findings.publish("kernels", _kernels(library, mod, reason))
     if memory_limit_bytes is not None:

@@ -1,6 +1,7 @@
 """Calling stock TVM safely: without its miscompiles, its downloads and its log noise."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,6 +10,7 @@ from contextvars import ContextVar
 import tvm
 from tvm import relay
 from tvm.autotvm import tophub
+from tvm.relay.backend import te_compiler
 
 build = relay.build  # a script may go on to put tvm_ext.build in its place
 
@@ -82,5 +84,7 @@ def _is_heard(record: logging.LogRecord) -> bool:
 
 
 tophub._get_tophub_location = _tophub_location
+# TVM reads all its build settings anew for each extent of each operator that it lowers.
+te_compiler.libinfo = functools.cache(te_compiler.libinfo)
 for _name in ("autotvm", "strategy", "te_compiler", "topi"):
     logging.getLogger(_name).addFilter(_is_heard)

@@ -7,23 +7,26 @@ import tvm
 from tvm import relay
 
 from tvm_ext.backends import npu_files
-from tvm_ext.backends.backend import Backend, Match, region_option, register_generator
-from tvm_ext.backends.ethos_u import vela
+from tvm_ext.backends.backend import Backend, Match, caller_of, region_option, register_generator
+from tvm_ext.backends.ethos_u import driver, vela
+from tvm_ext.backends.ethos_u.chains import read_layer
 from tvm_ext.backends.ethos_u.flatbuffer import border_names, serialize
-from tvm_ext.backends.ethos_u.layers import read_layer
-from tvm_ext.backends.ethos_u.model import Tensor, to_model
+from tvm_ext.backends.ethos_u.launch import read_launch
+from tvm_ext.backends.ethos_u.model import Tensor
 from tvm_ext.backends.ethos_u.reference import compile_reference
+from tvm_ext.backends.ethos_u.regions import to_model
 from tvm_ext.backends.ethos_u.review import refusals
 from tvm_ext.backends.ethos_u.system import System, import_vela
 from tvm_ext.ir import source_layers
 from tvm_ext.ir.graph import Graph, Node
 from tvm_ext.support.errors import Error
+from tvm_ext.support.microcontrollers import is_cortex_m
 
 
 class EthosU(Backend):
     compiler = "tvm_ext_ethos_u"
     # A source layer's kind is in capitals: Vela alone judges those.
-    minor_kinds = frozenset({"reshape", "pad", "clip"})
+    minor_kinds = frozenset({"reshape", "transpose", "slice", "concatenation", "pad", "clip"})
 
     def __init__(self, name: str) -> None:
         self._system = System.parse(name)
@@ -52,8 +55,11 @@ class EthosU(Backend):
 
 
 def _generate(region: relay.Function) -> tvm.runtime.Module:
-    compile_region(region)
-    return compile_reference(region, tvm.target.Target(region_option(region, "host")))
+    compiled, caller = compile_region(region), caller_of(region)
+    if not is_cortex_m(caller.host):
+        return compile_reference(region, caller)
+    source = driver.write_region(read_launch(compiled), is_unpacked=caller.is_unpacked)
+    return tvm.get_global_func("runtime.CSourceModuleCreate")(source, "c", [compiled.symbol], [])
 
 
 def compile_region(region: relay.Function) -> npu_files.NpuRegion:

@@ -4,10 +4,10 @@ This code is there to check a whole model, so it is compiled quickly rather than
 """
 
 import tvm
-from tvm import relay, te
+from tvm import relay, te, tir
 from tvm.relay.backend.te_compiler import select_implementation
 
-from tvm_ext.backends.backend import walk_region
+from tvm_ext.backends.backend import Caller, walk_region
 from tvm_ext.ir.graph import Graph, Kind, Node, address
 from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.passes import typed
@@ -15,9 +15,11 @@ from tvm_ext.ir.quantization import Arithmetic, with_arithmetic
 from tvm_ext.quantized import LowerQuantized
 from tvm_ext.support import stock
 
+_DATA, _SHAPE, _RANK, _BITS = 1, 2, 4, 6  # TVM's numbers for the fields of a DLTensor
 
-def compile_reference(region: relay.Function, host: tvm.target.Target) -> tvm.runtime.Module:
-    """One packed function, under the region's symbol, that holds its constants."""
+
+def compile_reference(region: relay.Function, caller: Caller) -> tvm.runtime.Module:
+    """One function, under the region's symbol, that holds its constants."""
     symbol = str(region.attrs["global_symbol"])
     function = _lowered(region)
     inputs = [_placeholder(var.checked_type) for var in function.params]
@@ -43,8 +45,16 @@ def compile_reference(region: relay.Function, host: tvm.target.Target) -> tvm.ru
                 operands = [operands[node.index]]
             tensors[node] = operands
     outputs = [tvm.topi.identity(tensor) for tensor in tensors[graph.result]]
-    lowered = tvm.lower(_schedule(outputs), [*inputs, *outputs, *constants], name=symbol)[symbol]
-    return tvm.build(_holding(lowered, list(constants.values())), target=host, name=symbol)
+    config = {**stock.SAFE_CONFIG, "tir.disable_vectorize": caller.host.kind.name == "c"}
+    # A library has one entry function, and no region is it.
+    with tvm.transform.PassContext(disabled_pass=["tir.AnnotateEntryFunc"], config=config):
+        lowered = tvm.lower(_schedule(outputs), [*inputs, *outputs, *constants], name=symbol)
+        entry = _holding(lowered[symbol], list(constants.values()))
+        mod = tvm.IRModule({symbol: entry if caller.is_unpacked else _on_dl_tensors(entry)})
+        if caller.is_unpacked:
+            mod = mod.with_attr("executor", relay.backend.Executor("aot", {"unpacked-api": True}))
+        # `tvm.build` would lower it again, and lift the allocations out of the entry code.
+        return tvm.get_global_func("driver.tir_to_runtime")({caller.host: mod}, caller.host)
 
 
 def _lowered(region: relay.Function) -> relay.Function:
@@ -67,7 +77,7 @@ def _placeholder(tensor_type: relay.TensorType) -> te.Tensor:
 
 def _constant(node: Node, constants: dict[te.Tensor, tvm.nd.NDArray]) -> te.Tensor:
     if not node.shape:
-        scalar = tvm.tir.const(node.value.item(), node.tensor.dtype)
+        scalar = tir.const(node.value.item(), node.tensor.dtype)
         return te.compute((), lambda: scalar, tag=tvm.topi.tag.BROADCAST)
     tensor = _placeholder(node.expr.checked_type)
     constants[tensor] = node.expr.data
@@ -90,28 +100,59 @@ def _schedule(outputs: list[te.Tensor]) -> te.Schedule:
     return schedule
 
 
-def _holding(function: tvm.tir.PrimFunc, constants: list[tvm.nd.NDArray]) -> tvm.tir.PrimFunc:
+def _holding(function: tir.PrimFunc, constants: list[tvm.nd.NDArray]) -> tir.PrimFunc:
     """The function with these values in place of its last parameters."""
     params = list(function.params)
     kept, body = params[: len(params) - len(constants)], _outlined(function.body)
     for param, data in zip(params[len(kept) :], constants, strict=True):
         buffer = function.buffer_map[param]
-        body = tvm.tir.AllocateConst(buffer.data, buffer.dtype, buffer.shape, data, body)
+        body = tir.AllocateConst(buffer.data, buffer.dtype, buffer.shape, data, body)
     buffers = {param: function.buffer_map[param] for param in kept}
-    return tvm.tir.PrimFunc(kept, body, function.ret_type, buffers, function.attrs)
+    return tir.PrimFunc(kept, body, function.ret_type, buffers, function.attrs)
 
 
-def _outlined(body: tvm.tir.Stmt) -> tvm.tir.Stmt:
+def _on_dl_tensors(function: tir.PrimFunc) -> tir.PrimFunc:
+    """Unlike TVM's own entry code, this takes a tensor of no axes, as the AOT executor passes."""
+    body = function.body
+
+    def field(handle: tir.Var, kind: int, dtype: str) -> tir.PrimExpr:
+        return tir.call_intrin(dtype, "tir.tvm_struct_get", handle, 0, kind)
+
+    for number, handle in enumerate(function.params):
+        buffer = function.buffer_map[handle]
+        rank, shape = field(handle, _RANK, "int32"), tir.decl_buffer([len(buffer.shape)], "int64")
+        message = tir.StringImm(
+            f"argument {number} of {function.attrs['global_symbol']} must be "
+            f"{buffer.dtype}{list(buffer.shape)}"
+        )
+        bits = tvm.DataType(buffer.dtype).bits
+        conditions = [
+            rank.equal(len(buffer.shape)),
+            (field(handle, _BITS, "uint8").astype("int32") + 7) // 8 == (bits + 7) // 8,
+            *(shape[i] == tir.const(int(n), "int64") for i, n in enumerate(buffer.shape)),
+        ]
+        checks: tir.Stmt = tir.Evaluate(0)
+        for condition in reversed(conditions):
+            checks = tir.AssertStmt(tvm.runtime.convert(condition), message, checks)
+        checks = tir.LetStmt(shape.data, field(handle, _SHAPE, "handle"), checks)
+        body = tir.SeqStmt([tir.IfThenElse(rank > 0, checks, None), body])
+        body = tir.LetStmt(buffer.data, field(handle, _DATA, "handle"), body)
+    for key, value in (("device_id", 0), ("device_type", tvm.cpu().device_type)):
+        body = tir.AttrStmt(0, key, tir.const(value), body)
+    return tir.PrimFunc(function.params, body, function.ret_type, {}, function.attrs)
+
+
+def _outlined(body: tir.Stmt) -> tir.Stmt:
     """Each loop nest as a function of its own; LLVM takes minutes over a whole network in one.
 
     The last one stays: TVM gives a `ret` that follows such a call the callee's debug location.
     """
-    loops: list[tvm.tir.Stmt] = []
-    tvm.tir.stmt_functor.ir_transform(body, None, loops.append, ["tir.For"])
+    loops: list[tir.Stmt] = []
+    tir.stmt_functor.ir_transform(body, None, loops.append, ["tir.For"])
 
-    def outline(loop: tvm.tir.For) -> tvm.tir.Stmt:
+    def outline(loop: tir.For) -> tir.Stmt:
         if loop.same_as(loops[-1]):
             return loop
-        return tvm.tir.AttrStmt(tvm.tir.const(0), "compute_scope", tvm.tir.StringImm("nest"), loop)
+        return tir.AttrStmt(tir.const(0), "compute_scope", tir.StringImm("nest"), loop)
 
-    return tvm.tir.stmt_functor.ir_transform(body, outline, None, ["tir.For"])
+    return tir.stmt_functor.ir_transform(body, outline, None, ["tir.For"])

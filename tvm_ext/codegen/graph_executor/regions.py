@@ -6,6 +6,9 @@ import tvm
 from tvm import relay
 from tvm.relay.backend.executor_factory import GraphExecutorFactoryModule
 
+from tvm_ext.backends.backend import generating_for
+from tvm_ext.support import stock
+
 
 def compile_regions(
     regions: Iterable[relay.Function],
@@ -23,9 +26,10 @@ def compile_regions(
         arguments = [_placeholder(var.checked_type, parameters) for var in region.params]
         calls.append(relay.Call(name, arguments))
     stub["main"] = relay.Function(parameters, relay.Tuple(calls))
-    return relay.build(
-        relay.transform.InferType()(stub), target, runtime=runtime, mod_name=mod_name
-    )
+    with generating_for(target):
+        return stock.build(
+            relay.transform.InferType()(stub), target, runtime=runtime, mod_name=mod_name
+        )
 
 
 def _placeholder(value_type: tvm.ir.Type, parameters: list[relay.Var]) -> relay.Expr:

@@ -33,8 +33,6 @@ class SourceKeeper:
         ends = [*entry.inputs, *(slot for op in operators for slot in op.outputs)]
         self._is_wanted = any(slot.quantization for slot in ends)
         self._model = model
-        self._dequantized = {s for op in operators if op.name == "DEQUANTIZE" for s in op.outputs}
-        self._quantized = {s for op in operators if op.name == "QUANTIZE" for s in op.inputs}
         self._count = 0
         self._conversions: dict[int, _Conversion] = {}
         self._identities: dict[tuple[Slot, int], int] = {}
@@ -72,7 +70,7 @@ class SourceKeeper:
         return main.with_attr(source_layers.ATTRIBUTE, source_layers.packed(layers))
 
     def _is_describable(self, conversion: _Conversion) -> bool:
-        """Float layers are left out, but for a function between two quantized tensors: a table."""
+        """Float layers are left out, as no NPU has a use for them."""
         op, values = conversion.op, [*conversion.operands, *conversion.results]
         pairs = [(s, x) for s, x in zip((*op.inputs, *op.outputs), values, strict=True) if s and x]
         if not hasattr(tflite.BuiltinOperator, op.name) or op.table.BuiltinOptions2Type():
@@ -82,10 +80,7 @@ class SourceKeeper:
             is_fixed = all(type(extent) is int and extent >= 0 for extent in value.dims)
             if (slot.is_state and not is_fresh) or not is_fixed or slot.dtype != value.dtype:
                 return False
-        if not any(value.is_float for _, value in pairs):
-            return True
-        is_table = op.inputs[0] in self._dequantized and op.outputs[0] in self._quantized
-        return len(pairs) == 2 and (is_table or op.name in ("QUANTIZE", "DEQUANTIZE"))
+        return not any(value.is_float for _, value in pairs)
 
     def _layer(
         self, number: int, conversion: _Conversion, fragment: Fragment
@@ -105,7 +100,7 @@ class SourceKeeper:
             options_table=_TABLES[kind] if kind else None,
             options=_options(op, _TABLES[kind]),
             inputs=tuple(
-                s and self._tensor(s, x) for s, x in zip(op.inputs, operands, strict=True)
+                self._tensor(s, x) if s else None for s, x in zip(op.inputs, operands, strict=True)
             ),
             outputs=tuple(map(self._tensor, op.outputs, results)),
             intermediates=tuple(self._tensor(slot, None) for slot in op.intermediates),
