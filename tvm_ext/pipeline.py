@@ -21,7 +21,7 @@ from tvm_ext.ir.extremes import keep_extremes
 from tvm_ext.ir.modules import Arrays, as_module, bind
 from tvm_ext.ir.passes import PREFIX
 from tvm_ext.ir.static import is_placed_on_devices, obstacle_to_graph_executor, obstacle_to_planning
-from tvm_ext.kernels import Chooser, Cpu, SelectKernels
+from tvm_ext.kernels import Chooser, CortexM, Cpu, SelectKernels
 from tvm_ext.layout import PackLayouts
 from tvm_ext.partition import ClaimOperators, Partition
 from tvm_ext.quantized import FuseQdq, LowerQuantized
@@ -182,6 +182,7 @@ def build_standalone(
 
     def described(mod: tvm.IRModule, target: Target) -> Description:
         cpu, tuned = read_choices(records, mod, target)
+        cpu = cpu or CortexM.of(target)
         mod = _optimize(mod, target, cpu, backends, writer.names.model, rules, keep_weights=True)
         require_compilable_depth(mod)
         if obstacle := obstacle_to_planning(mod):
@@ -192,7 +193,7 @@ def build_standalone(
         release_dead_weights()
         mod = _run("Kernels", [SelectKernels(cpu, tuned.choose)] if cpu else [], mod)
         release_dead_weights()
-        return describe_module(mod, target, memory_limit_bytes)
+        return describe_module(mod, target, memory_limit_bytes, plans_npu=True)
 
     with writing_standalone(path, resolved, cases, name=name, cc=cc) as writer:
         failure = f"cannot compile for {resolved}", "Check that TVM supports the operator there."

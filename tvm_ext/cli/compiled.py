@@ -14,6 +14,7 @@ from tvm_ext.cli.checking import check
 from tvm_ext.cli.library import Library
 from tvm_ext.cli.linking import export, find_linker
 from tvm_ext.cli.terminal import Terminal
+from tvm_ext.codegen.standalone.footprint import Footprint
 from tvm_ext.report import Report
 from tvm_ext.support.target import resolve_target
 
@@ -27,6 +28,7 @@ class Compiled:
     memory_bytes: int
     verdict: str
     npu_regions: tuple[NpuRegion, ...]
+    footprint: Footprint | None = None
 
 
 def compile_for_tvm(

@@ -58,6 +58,7 @@ def compile_standalone(
         memory_bytes=built.arena_bytes,
         verdict=verdict,
         npu_regions=seen.npu_regions,
+        footprint=built.footprint,
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import tvm
 from tvm import relay
 
+from tvm_ext.backends.ethos_u.launch import Launch
 from tvm_ext.codegen.bodies import Body
 from tvm_ext.codegen.lowering import Lowered
 from tvm_ext.codegen.origin import Origin
@@ -28,7 +29,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Call:
-    """One step: of a kernel's body, an external region, or neither, which copies."""
+    """One step: of a kernel's body, an external region, an NPU, or none of them, which copies."""
 
     name: str  # a C identifier, unlike that of any other call or input
     origin: Origin
@@ -38,6 +39,7 @@ class Call:
     body: Body | None = None
     in_place: bool = False  # the body has one pointer for an input and the result
     region: relay.Function | None = None  # takes whole storages
+    launch: Launch | None = None  # its operands are those of `ethos_u.driver.write_call`
     copy_reasons: tuple[str, ...] = ()  # each input goes to the result at the same position
 
     @property
@@ -98,7 +100,9 @@ def describe(lowered: Lowered, plan: Plan, main: relay.Function) -> Description:
         )
         if isinstance(step, Copy):
             return replace(bare, inputs=_with_true_sizes(bare), copy_reasons=step.reasons)
-        if not isinstance(body := lowered.callees[step.name], Body):
+        if isinstance(body := lowered.callees[step.name], Launch):
+            return replace(bare, launch=body)
+        if not isinstance(body, Body):
             return replace(bare, region=body)
         for position in step.overwritable:
             source = bare.inputs[position]

@@ -43,10 +43,14 @@ def compile_library(
 
 
 def describe_module(
-    mod: tvm.IRModule, target: tvm.target.Target, memory_limit_bytes: int | None
+    mod: tvm.IRModule,
+    target: tvm.target.Target,
+    memory_limit_bytes: int | None,
+    *,
+    plans_npu: bool = False,
 ) -> Description:
     """Lower and plan: all that does not depend on the output format."""
-    lowered = lower(mod := typed(mod), target)
+    lowered = lower(mod := typed(mod), target, plans_npu=plans_npu)
     plan = plan_memory(mod, lowered.program, memory_limit_bytes)
     program = describe(lowered, plan, mod["main"])
     findings.publish("kernels", summarize_kernels(program))

@@ -13,11 +13,13 @@ import tvm
 from tvm import relay, tir
 from tvm.relay.backend import te_compiler
 
+from tvm_ext.backends.ethos_u.launch import Launch
 from tvm_ext.codegen.bodies import Body, with_shapes
 from tvm_ext.codegen.fusion import callee, fuse
 from tvm_ext.codegen.fusion_limit import is_injective
 from tvm_ext.codegen.kept_calls import optimized, without_records
 from tvm_ext.codegen.lower_passes import with_users_passes
+from tvm_ext.codegen.npu_steps import NpuStep, npu_step
 from tvm_ext.codegen.origin import Origin
 from tvm_ext.ir import kernel_call
 from tvm_ext.ir.aliases import is_join, view_offsets
@@ -45,12 +47,13 @@ class Lowered:
     types: list[TensorType]
     input_names: list[str]
     weights: dict[int, tvm.nd.NDArray]
-    callees: dict[str, Body | relay.Function]  # a function is an external region
+    callees: dict[str, Body | Launch | relay.Function]  # a function is an external region
     origins: dict[str, Origin]
 
 
-def lower(mod: tvm.IRModule, target: tvm.target.Target) -> Lowered:
-    return _Reader(mod, target).read()
+def lower(mod: tvm.IRModule, target: tvm.target.Target, *, plans_npu: bool = False) -> Lowered:
+    """With `plans_npu`, an Ethos-U region is no external function, but a step like any other."""
+    return _Reader(mod, target, plans_npu).read()
 
 
 def flatten(value: Value) -> Iterator[int]:
@@ -70,13 +73,13 @@ class _StockKernel:
 
 
 class _Reader:
-    def __init__(self, mod: tvm.IRModule, target: tvm.target.Target) -> None:
-        self.mod, self.target = mod, target
+    def __init__(self, mod: tvm.IRModule, target: tvm.target.Target, plans_npu: bool) -> None:
+        self.mod, self.target, self._plans_npu = mod, target, plans_npu
         self.fused = fuse(mod, target)
         self.types: list[TensorType] = []
         self.operations: list[Operation] = []
         self.weights: dict[int, tvm.nd.NDArray] = {}
-        self.callees: dict[str, Body | relay.Function] = {}
+        self.callees: dict[str, Body | Launch | relay.Function] = {}
         self.origins: dict[str, Origin] = {}
         self._names = UniqueNames()
         self._weights_by_checksum: dict[tuple, list[tuple[int, np.ndarray]]] = {}
@@ -251,8 +254,28 @@ class _Reader:
         else:
             region = callee(self.mod, call)
             name = self._name(str(region.attrs["global_symbol"]), Origin.of_region(region))
-            self.callees[name] = region
-            self.operations.append(Compute(name, inputs, results, external=True))
+            if self._plans_npu and (step := npu_step(name, region, self.target)):
+                self._npu_call(name, step, inputs, results)
+            else:
+                self.callees[name] = region
+                self.operations.append(Compute(name, inputs, results, external=True))
+
+    def _npu_call(
+        self, name: str, step: NpuStep, inputs: tuple[int, ...], results: tuple[int, ...]
+    ) -> None:
+        for array in step.weights:
+            inputs += (self._tensor(TensorType(tuple(array.shape), str(array.dtype))),)
+            self.weights[inputs[-1]] = array
+        if isinstance(launch := step.callee, Body):
+            return self._compute(name, launch, inputs, results, ())
+        # Larger than any output, so that it never becomes the caller's buffer.
+        size_bytes = max(launch.scratch_bytes, *(span.size_bytes + 1 for span in launch.outputs))
+        block = self._tensor(TensorType((size_bytes,), "uint8"))
+        self.callees[name], moved = launch, (launch.moved_first,)
+        self.operations.append(Compute(name, inputs, (block,), overwritable=moved, grows=True))
+        for span, result in zip(launch.outputs, results, strict=True):
+            view = self._name("npu_output", Origin.of(self.origins[name].layers[-1:]))
+            self.operations.append(View(view, block, span.offset, result))
 
     def _kept_call(self, call: Node, kept: Kept, inputs: list[Value], result: Value) -> None:
         self._kept = origin = Origin.of((n.layer for n in operators(call)), "tvm", kept.reason)

@@ -13,7 +13,7 @@ def summarize_kernels(program: Description) -> list[dict[str, Any]]:
     return [
         {
             "name": call.name,
-            "kind": "kernel" if call.body else "copy" if call.region is None else "external",
+            "kind": "kernel" if call.body else "copy" if call.copy_reasons else "external",
             **call.origin.to_dict(),
         }
         for call in program.calls

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tvm_ext.memory.blocks import Blocks, live_boxes
 from tvm_ext.memory.packing import Box
-from tvm_ext.memory.program import ALIGNMENT, Role, Step
+from tvm_ext.memory.program import ALIGNMENT, Compute, Role, Step
 
 
 def overwrite_dead_inputs(shared: Blocks, steps: Sequence[Step], outputs: Sequence[int]) -> Blocks:
@@ -34,11 +34,12 @@ def _overwrite(
     block, start, _ = blocks.span(source)
     result_block, end = blocks.find(result)[0], start + blocks.sizes[result]
     others = [blocks.span(tensor) for i, tensor in enumerate(step.inputs) if i != position]
+    grows = isinstance(step, Compute) and step.grows
     if (
         block == result_block
         or blocks.shift(result, source, 0) % ALIGNMENT
         or blocks.extents[block].role is not Role.ARENA
-        or not 0 < blocks.sizes[result] <= blocks.sizes[source]
+        or not (grows or 0 < blocks.sizes[result] <= blocks.sizes[source])
         or not blocks.fits(source, result, 0)
         or any(other == block and low < end and start < high for other, low, high in others)
     ):

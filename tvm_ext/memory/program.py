@@ -17,6 +17,7 @@ class Compute:
     workspaces: tuple[int, ...] = ()
     overwritable: tuple[int, ...] = ()  # positions in `inputs` whose address the result may take
     external: bool = False  # external code takes whole buffers only
+    grows: bool = False  # the result may be larger than the input that it overwrites
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from tvm.contrib import cc
 from tvm.target import Target
 
 from tvm_ext.support.errors import Error, explained
+from tvm_ext.support.microcontrollers import is_cortex_m
 from tvm_ext.support.platforms import is_foreign, platform_of
 from tvm_ext.support.target import triple
 
@@ -37,12 +38,16 @@ def find_compiler(
     architecture, system = platform_of(machine)
     debian = f"{re.sub(r'^armv.*', 'arm', architecture)}-linux-{machine.split('-')[-1]}"
     debian = debian.replace("linux-linux", "linux-gnu")
+    is_bare = is_cortex_m(target.host or target)
+    debian = "arm-none-eabi" if is_bare else debian
     for prefix in (machine, debian):
         for driver in drivers:
             if found := shutil.which(f"{prefix}-{driver}"):
                 return [found]
     if "musl" in machine:
         package = f' (pip install ziglang, then --cc "python -m ziglang cc -target {debian}")'
+    elif is_bare:
+        package = " (apt install gcc-arm-none-eabi libnewlib-arm-none-eabi)"
     else:
         package = f" (apt install {drivers[0]}-{debian.replace('_', '-')})" * (system == "linux")
     raise Error(

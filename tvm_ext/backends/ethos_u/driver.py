@@ -26,13 +26,8 @@ int ethosu_invoke_v3(struct ethosu_driver *driver, const void *stream, const int
 """
 
 
-def movable_input(launch: Launch) -> int:
-    """The input that may lie within the scratch memory already, as it is moved first."""
-    return max(range(len(launch.inputs)), key=lambda number: launch.inputs[number].size_bytes)
-
-
 def write_call(launch: Launch, function: str, cache: str) -> str:
-    """`function(inputs..., stream, weights, scratch)`, which returns 0 or the driver's error.
+    """`function(inputs..., stream, weights, scratch)`, which returns 0, or a negative status.
 
     It leaves the outputs in the scratch memory. `cache` names the fast memory, if there is any.
     """
@@ -48,7 +43,7 @@ def write_call(launch: Launch, function: str, cache: str) -> str:
         bases[2] = whole
     preparations = [
         f"memmove(scratch + {launch.inputs[n].offset}, input_{n}, {launch.inputs[n].size_bytes});"
-        for n in sorted(numbers, key=lambda number: number != movable_input(launch))
+        for n in sorted(numbers, key=lambda number: number != launch.moved_first)
     ]
     preparations += [
         f"memset(scratch + {span.offset}, {byte}, {span.size_bytes});"
@@ -63,7 +58,7 @@ def write_call(launch: Launch, function: str, cache: str) -> str:
         f"int status = ethosu_invoke_v3(driver, stream, {len(launch.stream)}, bases, sizes, "
         f"{len(bases)}, NULL);",
         "ethosu_release_driver(driver);",
-        "return status;",
+        "return status > 0 ? -status : status;",
     ]
     parameters = [*(f"const void *input_{n}" for n in numbers), "const void *stream"]
     parameters += ["const void *weights", "char *scratch"]

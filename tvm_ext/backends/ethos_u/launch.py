@@ -36,6 +36,11 @@ class Launch:
     states: tuple[tuple[Span, int], ...]  # each with the byte that it starts from
     operands: tuple[Span, ...]  # the tensors of Vela's operator after the four of the driver's
 
+    @property
+    def moved_first(self) -> int:
+        """The input that may lie within the scratch memory before the call: the largest."""
+        return max(range(len(self.inputs)), key=lambda number: self.inputs[number].size_bytes)
+
 
 def read_launch(region: NpuRegion) -> Launch:
     model = tflite.Model.GetRootAs(region.compiled)

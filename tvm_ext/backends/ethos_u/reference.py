@@ -20,6 +20,20 @@ _DATA, _SHAPE, _RANK, _BITS = 1, 2, 4, 6  # TVM's numbers for the fields of a DL
 
 def compile_reference(region: relay.Function, caller: Caller) -> tvm.runtime.Module:
     """One function, under the region's symbol, that holds its constants."""
+    function, constants = lower_reference(region)
+    entry = _holding(function, constants)
+    symbol = str(region.attrs["global_symbol"])
+    mod = tvm.IRModule({symbol: entry if caller.is_unpacked else _on_dl_tensors(entry)})
+    if caller.is_unpacked:
+        mod = mod.with_attr("executor", relay.backend.Executor("aot", {"unpacked-api": True}))
+    # A library has one entry function, and no region is it.
+    with tvm.transform.PassContext(disabled_pass=["tir.AnnotateEntryFunc"]):
+        # `tvm.build` would lower it again, and lift the allocations out of the entry code.
+        return tvm.get_global_func("driver.tir_to_runtime")({caller.host: mod}, caller.host)
+
+
+def lower_reference(region: relay.Function) -> tuple[tir.PrimFunc, list[tvm.nd.NDArray]]:
+    """A function of the region's inputs, its outputs and some constants; and those constants."""
     symbol = str(region.attrs["global_symbol"])
     function = _lowered(region)
     inputs = [_placeholder(var.checked_type) for var in function.params]
@@ -45,16 +59,10 @@ def compile_reference(region: relay.Function, caller: Caller) -> tvm.runtime.Mod
                 operands = [operands[node.index]]
             tensors[node] = operands
     outputs = [tvm.topi.identity(tensor) for tensor in tensors[graph.result]]
-    config = {**stock.SAFE_CONFIG, "tir.disable_vectorize": caller.host.kind.name == "c"}
-    # A library has one entry function, and no region is it.
-    with tvm.transform.PassContext(disabled_pass=["tir.AnnotateEntryFunc"], config=config):
-        lowered = tvm.lower(_schedule(outputs), [*inputs, *outputs, *constants], name=symbol)
-        entry = _holding(lowered[symbol], list(constants.values()))
-        mod = tvm.IRModule({symbol: entry if caller.is_unpacked else _on_dl_tensors(entry)})
-        if caller.is_unpacked:
-            mod = mod.with_attr("executor", relay.backend.Executor("aot", {"unpacked-api": True}))
-        # `tvm.build` would lower it again, and lift the allocations out of the entry code.
-        return tvm.get_global_func("driver.tir_to_runtime")({caller.host: mod}, caller.host)
+    with tvm.transform.PassContext(config=stock.SAFE_CONFIG):
+        tensors_in_order = [*inputs, *outputs, *constants]
+        lowered = tvm.lower(_schedule(outputs), tensors_in_order, name=symbol)[symbol]
+    return lowered.with_body(_outlined(lowered.body)), list(constants.values())
 
 
 def _lowered(region: relay.Function) -> relay.Function:
@@ -103,7 +111,7 @@ def _schedule(outputs: list[te.Tensor]) -> te.Schedule:
 def _holding(function: tir.PrimFunc, constants: list[tvm.nd.NDArray]) -> tir.PrimFunc:
     """The function with these values in place of its last parameters."""
     params = list(function.params)
-    kept, body = params[: len(params) - len(constants)], _outlined(function.body)
+    kept, body = params[: len(params) - len(constants)], function.body
     for param, data in zip(params[len(kept) :], constants, strict=True):
         buffer = function.buffer_map[param]
         body = tir.AllocateConst(buffer.data, buffer.dtype, buffer.shape, data, body)

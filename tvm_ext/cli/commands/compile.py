@@ -31,6 +31,11 @@ def run(options: Namespace, terminal: Terminal) -> None:
         f"Wrote {options.output} ({size}) for {compiled.cpu}, compiled in {seconds:.1f} s."
     )
     terminal.say(f"{compiled.ports} Working memory: {spell_bytes(compiled.memory_bytes)}.")
+    if used := compiled.footprint:
+        terminal.say(
+            f"Flash: {spell_bytes(used.flash_bytes)}. RAM: {spell_bytes(used.ram_bytes)}. "
+            f"Stack: {spell_bytes(used.stack_bytes)}. These leave out libc and any driver."
+        )
     terminal.say(compiled.verdict)
     if compiled.npu_regions:
         terminal.show(Table("Vela's estimates", *region_table(compiled.npu_regions)))

@@ -7,6 +7,7 @@ from tvm_ext.codegen.standalone.c_text import packaged, quoted
 from tvm_ext.codegen.standalone.contents import Contents
 from tvm_ext.codegen.standalone.names import Names
 from tvm_ext.codegen.standalone.ports import Port
+from tvm_ext.support.microcontrollers import ARENA_SECTION
 from tvm_ext.support.text import UniqueNames
 
 
@@ -30,7 +31,11 @@ def write_header(contents: Contents) -> str:
         f"#define {names.macro('arena_bytes')}(threads) "
         f"({fixed_bytes}u + {contents.thread_bytes}u * (size_t)(threads))",
     ]
+    further = Template(packaged("bare_metal.h.in")).substitute(
+        name=names.model, arena_section=ARENA_SECTION, size=names.macro("arena_bytes")
+    )
     return Template(packaged("model.h.in")).substitute(
+        further=further * contents.system.is_bare,
         name=names.model,
         machine=quoted(f"{contents.triple}: {sets}")[1:-1],
         ports="\n".join(f" * {line}".rstrip() for line in ports),

@@ -50,7 +50,11 @@ def compile_kernels(
 
     def save(number: int) -> Path:
         path = prefix.with_name(f"{stem}_{number}.o")
-        modules[number].save(str(path))
+        if system.code_flags:
+            modules[number].save(str(code := path.with_suffix(".bc")))
+            run_llvm("llc", "-O2", "--filetype=obj", *system.code_flags, code, "-o", path)
+        else:
+            modules[number].save(str(path))
         renamed = f"--redefine-sym={_LAUNCHER}={names.private('launch')}"
         kept = (f"--keep-global-symbol={symbol}" for symbol in (_LAUNCHER, names.private("*")))
         run_llvm("objcopy", "--strip-debug", "--wildcard", renamed, *kept, path)

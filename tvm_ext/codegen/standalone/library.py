@@ -16,6 +16,7 @@ from tvm_ext.codegen.description import Description
 from tvm_ext.codegen.standalone.cases import Case
 from tvm_ext.codegen.standalone.contents import Contents, InstructionSet
 from tvm_ext.codegen.standalone.features import needed_features
+from tvm_ext.codegen.standalone.footprint import Footprint, measure
 from tvm_ext.codegen.standalone.header import write_header
 from tvm_ext.codegen.standalone.kernels import Kernels, compile_kernels
 from tvm_ext.codegen.standalone.names import Names
@@ -44,6 +45,7 @@ class Standalone:
     instruction_sets: tuple[str, ...]
     arena_bytes: int  # on one thread
     weight_bytes: int
+    footprint: Footprint | None = None  # on a microcontroller
 
 
 class Writer:
@@ -64,6 +66,10 @@ class Writer:
     ) -> None:
         self.names = names
         self._system, self._triple = system_of(target), triple(target)
+        if self._system.is_bare and path.suffix != ".a":
+            raise Error(
+                f"firmware links static libraries, and {path.name} is none. Name a .a file."
+            )
         self._compiler = find_compiler(target, cc, language="C")
         self._path, self._folder, self._main = path, folder, main
         self._weights = Weights(folder / "weights.bin")
@@ -107,6 +113,7 @@ class Writer:
             instruction_sets=tuple(self._sets),
             arena_bytes=contents.context_bytes + contents.tensor_bytes + contents.thread_bytes,
             weight_bytes=self._weights.size_bytes,
+            footprint=measure(objects) if self._system.is_bare else None,
         )
 
     def _contents(self) -> Contents:

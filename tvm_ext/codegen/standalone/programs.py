@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tvm_ext.backends.ethos_u import driver
 from tvm_ext.codegen.bodies import Body
 from tvm_ext.codegen.description import Call, Description, Tensor
 from tvm_ext.codegen.standalone.cases import Case
@@ -12,12 +13,15 @@ from tvm_ext.codegen.standalone.weights import Weights
 from tvm_ext.memory.program import Role, aligned
 from tvm_ext.support.errors import Error
 
+NPU_CACHE = "npu_cache"
+
 
 @dataclass(frozen=True)
 class Program:
     function: str
     text: str
     tensor_bytes: int  # what it needs of the arena
+    npu_cache_bytes: int | None  # of fast memory apart from that; None if it calls no NPU
 
 
 def require_standalone_regions(program: Description) -> None:
@@ -35,8 +39,12 @@ def write_program(
 ) -> Program:
     case = Case.of(program)
     addresses = _Addresses(program, weights, names, case.cache_bytes)
-    steps = [line for call in program.calls for line in _step(call, kernels, addresses, case)]
+    steps = [
+        line for call in program.calls for line in _step(call, kernels, addresses, case, function)
+    ]
+    launches = {f"{function}_{call.name}": call.launch for call in program.calls if call.launch}
     lines = [
+        *(driver.write_call(launch, name, NPU_CACHE) for name, launch in launches.items()),
         *(_declaration(body, symbol) for body, symbol in kernels.symbols.items()),
         f"static int {function}(struct CONTEXT *context) {{",
         "  const tvm_ext_tensor *inputs = context->inputs, *outputs = context->outputs;",
@@ -48,7 +56,8 @@ def write_program(
         "  return 0;",
         "}",
     ]
-    return Program(function, "\n".join(lines), addresses.tensor_bytes)
+    cache_bytes = max((launch.cache_bytes or 0 for launch in launches.values()), default=None)
+    return Program(function, "\n".join(lines), addresses.tensor_bytes, cache_bytes)
 
 
 class _Addresses:
@@ -81,7 +90,12 @@ def _declaration(body: Body, symbol: str) -> str:
     return f"HIDDEN int {symbol}({', '.join(types)});"
 
 
-def _step(call: Call, kernels: Kernels, addresses: _Addresses, case: Case) -> list[str]:
+def _step(
+    call: Call, kernels: Kernels, addresses: _Addresses, case: Case, program: str
+) -> list[str]:
+    if call.launch:
+        launching = f"{program}_{call.name}({', '.join(map(addresses.of, call.operands))})"
+        return [f"{{ int status = {launching}; if (status) return status; }}"]
     if call.body:
         sizes = (f"(int32_t){case.in_c(symbol.size)}" for symbol in call.body.sizes)
         arguments = ", ".join([*map(addresses.of, call.operands), "team", "scratch", *sizes])

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+from tvm_ext.backends.ethos_u import driver
 from tvm_ext.codegen.standalone.c_text import braced, packaged, quoted
 from tvm_ext.codegen.standalone.cases import are_listed
 from tvm_ext.codegen.standalone.contents import Contents, InstructionSet
 from tvm_ext.codegen.standalone.header import write_header
 from tvm_ext.codegen.standalone.ports import Port
+from tvm_ext.codegen.standalone.programs import NPU_CACHE
+from tvm_ext.support.microcontrollers import ARENA_SECTION
 
 _MESSAGE_CHARACTERS = 400
 
@@ -31,6 +34,7 @@ def write_source(contents: Contents) -> str:
         "TENSOR_BYTES": f"((size_t){contents.tensor_bytes})",
         "SCRATCH_BYTES": contents.scratch_bytes,
         "THREAD_BYTES": contents.thread_bytes,
+        "ARENA_SECTION": quoted(ARENA_SECTION),
     }
     matchers = [f"match_case_{number}" for number in range(len(cases))]
     rows = (braced([f, case.specials()]) for f, case in zip(matchers, cases, strict=True))
@@ -44,6 +48,7 @@ def write_source(contents: Contents) -> str:
         "\n".join(f"#define {name} {value}" for name, value in macros.items()),
         *map(packaged, ("system.h", "program.h", "messages.c", *contents.system.sources)),
         *[packaged("sort.c")] * contents.sorts,
+        *_for_npu(contents),
         f"extern HIDDEN char {names.private('weights')}[];",
         f"static const tvm_ext_model model = {braced(model)};",
         *(case.matcher(function) for case, function in zip(cases, matchers, strict=True)),
@@ -53,6 +58,14 @@ def write_source(contents: Contents) -> str:
         *map(packaged, ("states.c", "checks.c", "interface.c", *contents.system.entries)),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _for_npu(contents: Contents) -> list[str]:
+    programs = (program for code in contents.instruction_sets for program in code.programs)
+    sizes = [p.npu_cache_bytes for p in programs if p.npu_cache_bytes is not None]
+    if not sizes:
+        return []
+    return [driver.DECLARATIONS, *[driver.write_cache(NPU_CACHE, max(sizes))] * any(sizes)]
 
 
 def _ports(ports: Sequence[Port]) -> str:

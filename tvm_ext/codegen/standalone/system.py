@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from tvm.target import Target
+from tvm.target import Target, codegen
 
 from tvm_ext.support.errors import Error
+from tvm_ext.support.microcontrollers import WEIGHTS_SECTION, is_cortex_m
 from tvm_ext.support.target import architecture, triple
 
 
@@ -18,6 +19,12 @@ class System:
     weights_section: str
     compiler_flags: tuple[str, ...]
     libraries: tuple[str, ...]
+    # For llc, where objects must differ from TVM's own: as firmware's do, for a linker script.
+    code_flags: tuple[str, ...] = ()
+
+    @property
+    def is_bare(self) -> bool:
+        return "bare_metal.c" in self.sources
 
 
 LINUX = System(
@@ -32,12 +39,41 @@ LINUX = System(
 )
 
 
+def _cortex_m(target: Target) -> System:
+    if not (cpu := target.attrs.get("mcpu")):
+        raise Error(f'"{target}" names no CPU. Add yours, as in -mcpu=cortex-m55.')
+    abi = target.attrs.get("mfloat-abi") or ("hard" if triple(target).endswith("hf") else "soft")
+    if abi == "hard" and not codegen.target_has_features("fpregs", target):
+        raise Error(
+            f'"{target}" passes floats in registers that it lacks. End its triple in "eabi".'
+        )
+    sections = ("-ffunction-sections", "-fdata-sections")
+    return System(
+        sources=("bare_metal.c",),
+        entries=(),
+        has_threads=False,
+        context_bytes=256,
+        worker_bytes=0,
+        weights_section=WEIGHTS_SECTION,
+        compiler_flags=(
+            *("-mthumb", f"-mcpu={cpu}", f"-mfloat-abi={abi}", "-Os", "-fstack-usage", *sections),
+        ),
+        libraries=(),
+        code_flags=(
+            *("--relocation-model=static", f"--float-abi={abi}", "--stack-size-section"),
+            *("--function-sections", "--data-sections"),
+        ),
+    )
+
+
 def system_of(target: Target) -> System:
     machine = triple(target)
+    if target.kind.name == "llvm" and is_cortex_m(target):
+        return _cortex_m(target)
     is_known = architecture(machine) in ("x86_64", "aarch64", "arm")
     if target.kind.name == "llvm" and "linux" in machine and is_known:
         return LINUX
     raise Error(
-        f'standalone libraries are for Linux on x86-64 and Arm, and "{target}" is not. '
-        "Choose such a target, or build for TVM's runtime."
+        f'standalone libraries are for Linux on x86-64 and Arm, and for Cortex-M; "{target}" is '
+        "neither. Choose such an llvm target, or build for TVM's runtime."
     )

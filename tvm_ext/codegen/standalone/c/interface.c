@@ -46,9 +46,15 @@ static tvm_ext_status compute(struct CONTEXT *context, int found, const tvm_ext_
   tvm_ext_status status = check_outputs(context, outputs, error);
   if (status) return status;
   place_tensors(context, &cases[found]);
-  if (context->code->programs[found](context)) {
+  int failure = context->code->programs[found](context);
+  if (failure) {
     for (size_t number = 0; number < context->state_count; number++)
       context->states[number].is_set = 0;
+    if (failure < 0)
+      return fail(error, TVM_EXT_FAILED,
+                  "the NPU's driver failed with status %d. Check that it is initialised, that the "
+                  "NPU is the model's, and that it reaches the weights and the arena.",
+                  (int64_t)failure);
     return fail(error, TVM_EXT_FAILED, "a step of the model failed. Check the inputs' values.");
   }
   deliver(context, &cases[found], outputs);

@@ -37,7 +37,8 @@ struct CONTEXT {
 /* A case is the model for some of its inputs. The first that matches them runs.
  *
  * A matcher may count on each input to fit its port. It sets the context's sizes and the shapes of
- * its outputs, or returns TVM_EXT_BAD_SHAPE, or OTHER_BRANCH. A program returns 0 on success. */
+ * its outputs, or returns TVM_EXT_BAD_SHAPE, or OTHER_BRANCH. A program returns 0 on success,
+ * 1 if a kernel fails, or the negative status of an NPU's driver. */
 #define OTHER_BRANCH TVM_EXT_FAILED
 typedef tvm_ext_status matcher(struct CONTEXT *context, tvm_ext_error *error);
 typedef int program(struct CONTEXT *context);
