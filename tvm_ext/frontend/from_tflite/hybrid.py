@@ -56,7 +56,12 @@ def snapped(x: Tensor, *, symmetric: bool) -> Tensor:
     span = elementwise("maximum", -low, high) if symmetric else high - low
     span = where(span > 0, span, 1)
     if symmetric:
-        return elementwise("round", x * (x.like(127) / span)) * (span / 127)
+        return _level(x * (x.like(127) / span)) * (span / 127)
     step = span / 255
-    zero = elementwise("round", -128 - low / step)
-    return (elementwise("round", zero + x * (x.like(1) / step)).clip(-128, 127) - zero) * step
+    zero = _level(-128 - low / step)
+    return (_level(zero + x * (x.like(1) / step)) - zero) * step
+
+
+def _level(steps: Tensor) -> Tensor:
+    """It passes through int8, so that `FuseQdq` can hand it to an integer product."""
+    return elementwise("round", steps).astype("int32").saturated("int8").astype("float32")

@@ -12,6 +12,7 @@ from tvm_ext.ir.builder import (
     emit,
 )
 from tvm_ext.ir.quantization import BYTE_DTYPES
+from tvm_ext.ir.quantized_arrays import LEVEL_DTYPES, QuantizedArray, QuantizedConstant
 from tvm_ext.quantized.integers import centred
 from tvm_ext.support.errors import Unsupported
 from tvm_ext.support.fixed_point import activation_steps
@@ -32,6 +33,9 @@ def _axis(slot: Slot) -> int:
 def dequantize(x: Tensor, slot: Slot) -> Tensor:
     if x.array is None:
         return emit(relay.qnn.dequantize, x, *operands(slot), axis=_axis(slot))
+    if x.rank > 1 and x.size and x.dtype in LEVEL_DTYPES:
+        weight = QuantizedArray.of(x.array, slot.scale, slot.zero_point, x.axis(_axis(slot)))
+        return QuantizedConstant(weight)
     scale, zero_point = (p.along(_axis(slot), x) if p.rank else p for p in operands(slot))
     return (x.astype("float32") - zero_point.astype("float32")) * scale
 

@@ -19,9 +19,9 @@ import numpy as np
 from tvm_ext.ir.graph import Node
 from tvm_ext.ir.quantized_arrays import Scaled, read_block_weight, read_quantized, read_scaled
 from tvm_ext.kernels.arguments import Arguments
-from tvm_ext.kernels.emit.code import LINE_BYTES
+from tvm_ext.kernels.emit.code import LINE_BYTES, Array
 from tvm_ext.kernels.emit.formula import Formula
-from tvm_ext.kernels.emit.indices import Index, ceil_div, quotient
+from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, quotient
 from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import Value, convert, lanes_of, literal, parts, splat
@@ -94,13 +94,13 @@ class _Factors:
         self.segments, self.tiles = depth // kernel.segment, ceil_div(self.band, schedule.pixels)
         self.data = self.code.scratch(self.product.data, self.band * depth)
         self.terms = self.code.scratch("float32", 2 * self.band * self.segments)
-        elements = depth * schedule.vectors * self.lanes
+        self.pixels, elements = schedule.pixels, depth * schedule.vectors * self.lanes
         fits = elements * np.dtype(self.product.weight).itemsize <= kernel.room_bytes(self.band)
         is_narrow = self.product.depth < self.blocks.per_word
         unpacks = fits and is_narrow and self.tiles >= _TILES_WORTH_UNPACKING_FOR
         self.room = self.code.scratch(self.product.weight, elements) if unpacks else None
 
-    def stage(self, image: Index, top: Index, rows: int) -> None:
+    def stage(self, image: Index, top: Index, rows: Index) -> None:
         code, kernel, blocks, size = self.code, self.kernel, self.blocks, self.kernel.segment
         lanes = min(size, self.lanes)
         for row in code.loop(rows):
@@ -135,29 +135,43 @@ class _Factors:
         self, image: Index, first: Index, units: int, ending: Ending, tiles: Index
     ) -> Multiply:
         code, vectors = self.code, ceil_div(units, self.lanes)
-        ahead = [self._lookahead(number, first + vectors, vectors) for number in (0, 1)]
-        if self.room:
-            self._unpack(first, vectors)
+        cursors = [code.variable((first + vectors) * size) for size in self._vector_sizes]
+        ahead = [self._lookaheads(cursors, vectors, count) for count in (1, self.tiles)]
 
         def multiply(top: Index, row: Index, pixels: int) -> Sums:
+            # Of free rows, there may be only those of a lower tile, which is then the only one.
+            is_whole = pixels == self.pixels
+            room = self.room if is_whole else None
+            if room:
+                with code.when(as_expr(row).equal(0)):
+                    self._unpack(room, first, vectors)
             totals = Sums(code, "float32", self.lanes, pixels, vectors).start()
             for segment in code.loop(self.segments):
-                for lookahead in ahead:
+                for lookahead in ahead[is_whole]:
                     lookahead.advance(code)
                 slot = code.hold(segment * self.band + row)
                 sums = self.product.sums(code, self.lanes, pixels, vectors).start()
-                self._add_segment(sums, first, segment, slot)
+                self._add_segment(sums, room, first, segment, slot)
                 self._scale_into(totals, sums, first, segment, slot)
             return totals
 
         return multiply
 
-    def _lookahead(self, number: int, following: Index, vectors: int) -> Lookahead:
-        array = self.arguments.packed[number]
-        per_vector = self.lanes * (self.blocks.words, self.blocks.count)[number]
-        size_bytes = vectors * per_vector * np.dtype(array.dtype).itemsize
-        lines = ceil_div(size_bytes, LINE_BYTES * self.tiles * self.segments)
-        return Lookahead(array, self.code.variable(following * per_vector), lines)
+    @property
+    def _vector_sizes(self) -> tuple[int, int]:
+        """The words and the scales of one vector of outputs."""
+        return self.lanes * self.blocks.words, self.lanes * self.blocks.count
+
+    def _lookaheads(self, cursors: list[Array], vectors: int, tiles: int) -> list[Lookahead]:
+        share = LINE_BYTES * tiles * self.segments
+        return [
+            Lookahead(
+                array, cursor, ceil_div(vectors * size * np.dtype(array.dtype).itemsize, share)
+            )
+            for array, cursor, size in zip(
+                self.arguments.packed, cursors, self._vector_sizes, strict=False
+            )
+        ]
 
     def _levels(self, first: Index, vectors: int, word: Index, step: int, vector: Index) -> Value:
         at = (first * self.blocks.words + word * vectors + vector) * self.lanes
@@ -168,15 +182,16 @@ class _Factors:
         steps = self.blocks.per_word // self.product.depth
         return ((word * steps + step) * vectors + vector) * (self.lanes * self.product.depth)
 
-    def _unpack(self, first: Index, vectors: int) -> None:
-        assert self.room
+    def _unpack(self, room: Array, first: Index, vectors: int) -> None:
         for word in self.code.loop(self.blocks.words):
             for step in range(self.blocks.per_word // self.product.depth):
                 for vector in self.code.loop(vectors, unroll=True):
                     at = (vectors, word, step, vector)
-                    self.code.store(self.room, self._in_room(*at), self._levels(first, *at))
+                    self.code.store(room, self._in_room(*at), self._levels(first, *at))
 
-    def _add_segment(self, sums: Sums, first: Index, segment: Index, slot: Index) -> None:
+    def _add_segment(
+        self, sums: Sums, room: Array | None, first: Index, segment: Index, slot: Index
+    ) -> None:
         code, size, depth, per_word = (
             self.code,
             self.kernel.segment,
@@ -190,9 +205,9 @@ class _Factors:
 
                 def weights(vector: Index) -> Value:
                     at = (sums.vectors, word, step, vector)
-                    if self.room is None:
+                    if room is None:
                         return self._levels(first, *at)
-                    return self.room.load(self._in_room(*at), self.lanes * depth)
+                    return room.load(self._in_room(*at), self.lanes * depth)
 
                 inputs = Run(self.data, start, size, [step * depth])
                 self.product.multiply_add(sums, partial(inputs.load, 0, elements=depth), weights)

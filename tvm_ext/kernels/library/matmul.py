@@ -12,7 +12,7 @@ from tvm_ext.ir.index_map import View
 from tvm_ext.ir.sizes import is_free, most
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.formula import Formula
-from tvm_ext.kernels.emit.indices import Index, ceil_div
+from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div
 from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import resized
@@ -202,8 +202,13 @@ class _Factors:
 
         def multiply(top: Index, row: Index, pixels: int) -> Sums:
             start = (0, 0, 0, row) if self.feed.is_staged else (image, 0, 0, top + row)
+            panel = weights
+            # Of free rows, there may be only those of a lower tile, which gains nothing from this.
+            if self.room and not self.kernel.right and pixels == self.schedule.pixels:
+                with code.when(as_expr(row).equal(0)):
+                    panel = weights.widened(code, self.room, c.steps, vectors)
             sums = c.start(code, packed, first, pixels, vectors, ending)
-            c.add_channels(sums, self.feed.source, start, weights)
+            c.add_channels(sums, self.feed.source, start, panel)
             return sums
 
         return multiply
@@ -213,8 +218,7 @@ class _Factors:
         end, ahead = c.panel_start(first + vectors), None
         if c.vectors > self.schedule.vectors:
             ahead = c.lookahead(code, packed[0], end, vectors, tiles)
-        panel = c.panel(packed, first, ahead)
-        return panel.widened(code, self.room, c.steps, vectors) if self.room else panel
+        return c.panel(packed, first, ahead)
 
     def _right(self, image: Index, first: Index, units: int) -> Panel:
         code, c, right = self.arguments.code, self.kernel.contraction, self.kernel.right

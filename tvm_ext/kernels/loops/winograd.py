@@ -16,6 +16,7 @@ import numpy as np
 from tvm import tir
 
 from tvm_ext.ir.index_map import View
+from tvm_ext.ir.passes import is_disabled
 from tvm_ext.ir.windows import Axis, Window
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.code import LINE_BYTES, Array, Code
@@ -33,6 +34,7 @@ from tvm_ext.kernels.loops.tile import tiles
 from tvm_ext.kernels.loops.toom_cook import POINTS, collapse, expand, gain, matrices, spread
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
 
+SWITCH = "Winograd"  # in `disabled_pass`, this keeps every weight at its own size
 _INT16 = (-(2**15) + 1, 2**15 - 1)
 _SPREADING_CYCLES = 3.5  # for a vector of transformed weights, most of them to store it
 
@@ -54,8 +56,10 @@ class Plan:
 
     @staticmethod
     def of(cpu: Cpu, c: Contraction, data: Formula, weights: Callable[[], np.ndarray]) -> "Plan":
-        if not _has_form(c) or c.product.data == "float32":
-            return Plan(c, tuple(POINTS) * _has_form(c))
+        if not _has_form(c) or (c.stored == "float32" and is_disabled(SWITCH)):
+            return Plan(c, ())
+        if c.product.data == "float32":
+            return Plan(c, tuple(POINTS))
         product, (low, high) = cpu.integer_product(_INT16, _INT16), data.bounds()
         wide = replace(c, product=product, narrow="" if c.stored == product.weight else c.stored)
         return Plan(wide, _exact_sides((min(low, 0), max(high, 0)), weights()))
