@@ -1,15 +1,19 @@
 """Weights that are stored narrower than the product takes them, and sums that are kept in int16."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tvm
 from tvm import relay
 
+import tvm_ext
 from tests.kernels.graphs import TARGETS, select
 from tests.support import calls, module, run
 from tvm_ext.codegen import compile_library
 from tvm_ext.ir.graph import Kind, constant
 from tvm_ext.ir.kernel_call import OP
+from tvm_ext.kernels import Cpu, SelectKernels
 from tvm_ext.support.target import resolve_target
 
 WIDE_TARGETS = [target for target in TARGETS if target != "llvm"]
@@ -36,13 +40,14 @@ def layer(name, x, weight, zero=0):
     return relay.nn.conv2d(data, factor, **attrs), correlate(x, weight)
 
 
-def check(cases, target, choose=None):
+def check(cases, target, choose=None, **facts):
     """Each case is (input, weight, zero point). Returns the bytes of the kernels' constants."""
     inputs = {f"x{number}": case[0] for number, case in enumerate(cases)}
     outputs, expected = zip(
         *(layer(n, *c) for n, c in zip(inputs, cases, strict=True)), strict=True
     )
-    selected = select(module(relay.Tuple(list(outputs))), target, choose)
+    optimized = tvm_ext.optimize(module(relay.Tuple(list(outputs))), target)
+    selected = SelectKernels(replace(Cpu.of(resolve_target(target)), **facts), choose)(optimized)
     with tvm.transform.PassContext():
         results = run(compile_library(selected, resolve_target(target)), inputs)
     for result, wanted in zip(results, expected, strict=True):
@@ -92,3 +97,62 @@ def test_seven_bit_weights_never_saturate(target, spread):
     rows[:2], image[..., 2] = 255, -128
     cases = [(rows, weights(112, 640), 3), (rows[:, :38], weights(24, 38), 0)]
     check([*cases, (image, weights(32, 96, 3, 3), -5)], target, direct)
+
+
+@pytest.mark.parametrize("target", [None, "llvm"])
+def test_bytes_in_the_packing_that_all_cpus_share(target):
+    rng = np.random.default_rng(3)
+    weight, rows = rng.integers(-128, 128, (21, 38)), rng.integers(-128, 128, (5, 38), "int8")
+    weight[0], rows[0] = -128, 127
+    check([(rows, weight, -9)], target, portable=True)
+
+
+@pytest.mark.parametrize("target", WIDE_TARGETS)
+def test_float16_weights_take_two_bytes(target):
+    rng = np.random.default_rng(1)
+    matrix, filters = (rng.normal(size=s).astype("float16") for s in ((80, 200), (32, 32, 3, 3)))
+    rows, image = (rng.normal(size=s).astype("float32") for s in ((60, 200), (1, 32, 8, 8)))
+    cases = [(rows, matrix, 0), (rows[:1], matrix[::-1], 0), (image, filters, 0)]
+    assert check(cases, target) == sum(weight.nbytes for _, weight, _ in cases)
+
+
+@pytest.mark.parametrize(("side", "target"), [(2, "llvm"), (3, None), (4, None)])
+def test_winograd_is_exact_on_integers_and_keeps_their_size(side, target):
+    """The signs follow the transforms', and the sums of the largest tile wrap on the way."""
+    rng = np.random.default_rng(side)
+    weight, image = (
+        rng.integers(-128, 128, (24, 96, 3, 3)),
+        rng.integers(0, 256, (1, 96, 9, 10), "uint8"),
+    )
+    weight[0], weight[1], weight[2, :, 1], weight[3, :, :, 1] = 127, -128, 127, -128
+    image[..., :4, :4], image[..., 5::2, 5::2] = 255, 0
+
+    def choose(kernel):
+        chosen.append(next((s for s in kernel.schedules() if s.winograd == side), None))
+        return chosen[-1]
+
+    chosen = []
+    assert check([(image, weight, 0)], target, choose) < 1.4 * weight.size
+    assert any(chosen)
+
+
+def test_winograd_is_not_offered_where_it_could_be_inexact():
+    def sides(image, weight):
+        offered = set()
+        body, _ = layer("x", image, weight)
+        select(module(body), None, lambda k: offered.update(s.winograd for s in k.schedules()))
+        return offered
+
+    image, largest = np.zeros((1, 128, 8, 8), "uint8"), np.full((16, 128, 3, 3), 127)
+    assert sides(image, largest) == {0, 2, 3}
+    assert sides(image, largest * 30) == {0}
+
+
+def test_winograds_larger_weights_can_be_turned_off():
+    rng = np.random.default_rng(2)
+    weight, image = (
+        rng.normal(size=s).astype("float32") for s in ((32, 32, 3, 3), (1, 32, 16, 16))
+    )
+    assert check([(image, weight, 0)], None) > 1.7 * weight.nbytes
+    with tvm.transform.PassContext(disabled_pass=["tvm_ext.transform.Winograd"]):
+        assert check([(image, weight, 0)], None) == weight.nbytes

@@ -29,6 +29,21 @@ def test_dynamic_products(tmp_path):
     assert m.library_bytes < 1.3 * (signed.size + unsigned.size)
 
 
+def test_the_range_is_found_by_the_kernel_that_makes_the_data(tmp_path):
+    """Each is far from zero on one side, and its extreme is in a part of a vector."""
+    m = Layers(4)
+    rows, bias = m.input(m.floats(125, 8).round()), np.full(37, 50, "float32")
+    bias[-1] = 200
+    product = m.op("Add", m.op("MatMul", rows, m.floats(8, 37).round()), bias)
+    negative = m.op(
+        "Neg", m.op("Abs", m.input(m.floats(4099) * np.linspace(0, 9, 4099, dtype="f") ** 9))
+    )
+    for real in (product, negative):
+        m.outputs += [*m.op("DynamicQuantizeLinear", real, results=3), real]
+    m.check(tmp_path)
+    assert {"dense_range", "elementwise_range"} <= {*m.kinds}
+
+
 def test_attention_and_lstm(tmp_path):
     m = Layers(1)
     x, mask = m.input(m.levels("uint8", 2, 4, 16)), m.input(np.int32([4, 2]))

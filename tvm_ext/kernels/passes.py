@@ -17,11 +17,13 @@ from tvm_ext.kernels.emit.code import Code
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.kernel import Kernel, Schedule, schedules_of
 from tvm_ext.kernels.library import MATCHERS
+from tvm_ext.kernels.ranges import RangeCode, on_extremes, range_readers
 from tvm_ext.kernels.select.assignment import assign_kernels
 from tvm_ext.kernels.select.formulas import stored_value
 from tvm_ext.kernels.select.matcher import Fused
 
 Chooser = Callable[[Kernel], Schedule | None]  # None leaves the choice to the cost model
+_A_VIEW = "strided_slice: it leaves out the range that a kernel appended to its result"
 
 
 def SelectKernels(cpu: Cpu, choose: Chooser | None = None) -> tvm.transform.Pass:
@@ -39,17 +41,23 @@ def lower(
     operands: Sequence[TensorType],
     packed: Sequence[np.ndarray],
     result: TensorType,
+    *,
+    with_range: bool = False,
 ) -> tvm.tir.PrimFunc:
-    """The kernel as a function of its operands, its packed weights and its result."""
+    """The kernel as a function of its operands, its packed weights and its result.
+
+    `with_range` makes the result flat, and appends the extremes that `ranges.py` describes.
+    """
     types = [*operands, *(TensorType(array.shape, str(array.dtype)) for array in packed), result]
-    code, count = (
-        Code(types, parallel=kernel.is_parallel, counter=kernel.cpu.counter),
-        len(operands),
-    )
+    cpu, count, parallel = kernel.cpu, len(operands), kernel.is_parallel
+    if with_range:
+        code: Code = RangeCode(types, cpu, parallel=parallel)
+    else:
+        code = Code(types, parallel=parallel, counter=cpu.counter)
     *inputs, output = code.parameters
-    kernel.emit(Arguments(kernel.cpu, code, inputs[:count], inputs[count:], output), schedule)
+    kernel.emit(Arguments(cpu, code, inputs[:count], inputs[count:], output), schedule)
     digest = hashlib.sha256(repr((kernel, schedule, types)).encode()).hexdigest()
-    return code.function(f"{kernel.kind}_{digest[:10]}")
+    return code.function(f"{kernel.kind}{'_range' * with_range}_{digest[:10]}")
 
 
 class _Selection(Mutator[relay.Expr]):
@@ -58,6 +66,9 @@ class _Selection(Mutator[relay.Expr]):
         self.assigned, self.choose = assigned, choose
         self.functions: dict[tuple, tvm.tir.PrimFunc] = {}
         self.packings: dict[Node, tuple[int, ...]] = {}
+        self.readers = range_readers(assigned)
+        self.ranged = set(self.readers.values())
+        self.extended: dict[Node, tuple[relay.Expr, TensorType]] = {}  # results with their range
 
     def sources(self, node: Node) -> Sequence[Node]:
         fused = self.assigned[node]
@@ -78,7 +89,7 @@ class _Selection(Mutator[relay.Expr]):
         options = schedules_of(fused.kernel)
         is_tunable = self.choose and not any(node.is_free for node in fused.operands.computed)
         best = (self.choose(fused.kernel) if self.choose and is_tunable else None) or options[0]
-        if len(fused.weights) != 1:
+        if len({node for node, _ in fused.weights}) != 1:
             return best
         # Layers that share a weight pack it alike where they can, so that it is stored once.
         packing = self.packings.setdefault(fused.weights[0][0], best.packing)
@@ -86,16 +97,30 @@ class _Selection(Mutator[relay.Expr]):
 
     def _call(self, node: Node, fused: Fused, operands: list[relay.Expr]) -> relay.Expr:
         kernel, schedule, types = fused.kernel, self._schedule(fused), fused.operand_types
+        if source := self.readers.get(node):
+            position = fused.operands.nodes.index(source)
+            operands[position], extended = self.extended[source]
+            kernel = on_extremes(kernel, extended)
+            types = (*types[:position], extended, *types[position + 1 :])
         packed = kernel.pack([weights() for _, weights in fused.weights], schedule)
-        key = (kernel, schedule, types, node.tensor)
+        with_range = node in self.ranged
+        key = (kernel, schedule, types, node.tensor, with_range)
         if key not in self.functions:
-            self.functions[key] = lower(kernel, schedule, types, packed, node.tensor)
+            self.functions[key] = lower(
+                kernel, schedule, types, packed, node.tensor, with_range=with_range
+            )
         function = self.functions[key]
         layers = tuple(dict.fromkeys(filter(None, (n.layer for n in fused.operands.computed))))
-        overwritable = _overwritable(fused, schedule, node.tensor)
-        name = str(function.attrs["global_symbol"])
-        call = KernelCall(name, function, node.tensor, overwritable, layers)
-        return call.on([*operands, *map(constant, packed)], node.expr.span)
+        name, span = str(function.attrs["global_symbol"]), node.expr.span
+        arguments = [*operands, *map(constant, packed)]
+        if not with_range:
+            overwritable = _overwritable(fused, schedule, node.tensor)
+            return KernelCall(name, function, node.tensor, overwritable, layers).on(arguments, span)
+        extended = TensorType((int(function.buffer_map[function.params[-1]].shape[0]),), "float32")
+        call = KernelCall(name, function, extended, (), layers).on(arguments, span)
+        self.extended[node] = call, extended
+        values = relay.strided_slice(call, [0], [node.tensor.elements])
+        return left_to_tvm(relay.reshape(left_to_tvm(values, _A_VIEW), node.shape), _A_VIEW)
 
 
 def _overwritable(fused: Fused, schedule: Schedule, result: TensorType) -> tuple[int, ...]:

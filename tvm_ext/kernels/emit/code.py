@@ -87,6 +87,13 @@ class Code:
         """A function that the code may call as an external one. LLVM inlines it."""
         self._definitions[llvm_ir] = None
 
+    def resize_last(self, parameter: TensorType) -> Array:
+        """Give the last parameter another shape, and return all of its memory."""
+        old = self._buffers[-1]
+        self._buffers[-1] = tir.decl_buffer(parameter.shape, old.dtype, old.name, data=old.data)
+        self.parameters.append(_flat(old.data, old.dtype, parameter.elements))
+        return self.parameters[-1]
+
     def store(self, array: Array, index: Index, value: Index) -> None:
         value = as_expr(value)
         lanes = 1 if array.dtype == str(value.dtype) else lanes_of(value)

@@ -59,17 +59,20 @@ class X86(Cpu):
         pairs_fit = 2 * max(-weights[0], weights[1]) <= _HEADROOM
         if "avx2" in self.features and fit_bytes(inputs, weights) and pairs_fit:
             return _Pmaddubsw(_cost(self.lanes, 3), "uint8", "int8", 4, -inputs[0], 3)
-        if self.lanes == 4 or "avx2" in self.features:
-            cost = _cost(self.lanes, 2) if self.lanes == 16 and not self._has_vnni else _COST
-            return _Pmaddwd(cost, "int16", "int16", depth=2, spare_registers=2)
-        return Product(_COST, "int16", "int16")
+        if self.lanes == 8 and "avx2" not in self.features:
+            return Product(_COST, "int16", "int16")
+        cost = _cost(self.lanes, 2) if self.lanes == 16 and not self._has_vnni else _COST
+        if self.portable and fit_bytes(inputs, weights):
+            cost = replace(cost, products_per_cycle=cost.products_per_cycle / 2, vector_cycles=2)
+            return _PmaddwdOnBytes(cost, "int16", "int8", 4, -inputs[0], 2)
+        return _Pmaddwd(cost, "int16", "int16", depth=2, spare_registers=2)
 
     def block_product(self, top: int) -> Product:
         if self._has_vnni:
             return _Vpdpbusd(_COST, "int8", "uint8", depth=4)
         if "avx2" in self.features and _InHalfWords.most_steps * 2 * 128 * top <= _INT16_MAX:
             return _InHalfWords(_cost(self.lanes, 2), "int8", "uint8", depth=4, spare_registers=2)
-        return super().block_product(top)
+        return self.integer_product((-_INT16_MAX, _INT16_MAX), (0, top))
 
     @property
     def widens_float16(self) -> bool:
@@ -146,6 +149,23 @@ def _joined_halves(halves: Value) -> Value:
 class _Pmaddwd(Product):
     def accumulate(self, total: Value, spread: Value, weights: Value) -> Value:
         return total + _pmaddwd(reinterpret(spread, weights.dtype), weights)
+
+
+class _PmaddwdOnBytes(Product):
+    """Reads the weights of `vpdpbusd`, so that a library for several CPUs holds them once."""
+
+    def multiply_run(
+        self, sums: Sums, inputs: Run, weights: StepLoader, pixels: range | None = None
+    ) -> None:
+        half_step, lanes = _Pmaddwd(self.cost, "int16", "int16", depth=2), sums.lanes
+        for first in (0, 2):
+            doubled = [4 * lane + first + byte // 2 for lane in range(lanes) for byte in range(4)]
+            half_step.multiply_run(
+                sums,
+                replace(inputs, start=inputs.start + first),
+                lambda s, v: reinterpret(pick([weights(s, v)], doubled), f"int16x{2 * lanes}") >> 8,
+                pixels,
+            )
 
 
 class _Pmaddubsw(Product):
