@@ -24,6 +24,7 @@ from tvm_ext.kernels.library.blocked import Blocked, BlockedMatcher, read_blocks
 from tvm_ext.kernels.library.matmul import Matmul, MatmulMatcher
 from tvm_ext.kernels.loops.blocks import Blocks
 from tvm_ext.kernels.loops.contraction import Contraction
+from tvm_ext.kernels.loops.panel import widen
 from tvm_ext.kernels.select.anchors import Weights
 from tvm_ext.kernels.select.formulas import Declined, Operands
 from tvm_ext.kernels.select.matcher import Fused, Matcher, Proposal
@@ -72,7 +73,7 @@ class Lookup(Kernel):
         stride = code.hold(least(width, c.vectors * c.lanes - first))  # the last is narrower
         for channel in code.loop(c.channels):
             stored = packed[0].load(first * c.depth + channel * stride + unit - first)
-            weight = convert(stored, "float32")
+            weight = widen(stored, "float32")
             yield channel, weight - zeros.load(unit) if zeros else weight
 
 

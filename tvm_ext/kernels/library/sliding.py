@@ -29,6 +29,7 @@ from tvm_ext.kernels.kernel import Kernel, Schedule, result_workload
 from tvm_ext.kernels.loops import winograd
 from tvm_ext.kernels.loops.contraction import Contraction, Source
 from tvm_ext.kernels.loops.ending import Ending
+from tvm_ext.kernels.loops.panel import UPPER_HALVES
 from tvm_ext.kernels.loops.ring import Neighbour, Ring
 from tvm_ext.kernels.loops.tile import MOST_PIXELS, Tile, even_sizes, tiles
 from tvm_ext.kernels.loops.window import (
@@ -305,6 +306,6 @@ class SlidingMatcher(Matcher):
 def _by_rows(c: Contraction, group: Contracting) -> Contraction:
     """A pointwise convolution is one long row, which this cuts into the image's again."""
     window, wide = unit_window(*group.node.tensor.shape[2:4]), replace(c, narrow="")
-    if c.narrow == "float16" or wide.weight_bytes <= _KEPT_WIDE_BYTES:
+    if c.narrow in ("float16", UPPER_HALVES) or wide.weight_bytes <= _KEPT_WIDE_BYTES:
         c = wide
     return replace(c, window=window) if c.window.is_pointwise else c

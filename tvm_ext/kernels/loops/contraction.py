@@ -27,7 +27,7 @@ from tvm_ext.kernels.emit.vectors import Value
 from tvm_ext.kernels.isa.product import Product, Run
 from tvm_ext.kernels.kernel import Kernel, result_workload
 from tvm_ext.kernels.loops.ending import Ending
-from tvm_ext.kernels.loops.panel import OFFSET_BYTES, Lookahead, Panel
+from tvm_ext.kernels.loops.panel import OFFSET_BYTES, Lookahead, Panel, as_stored
 from tvm_ext.kernels.loops.window import live_taps, row_tiles, window_workload
 
 _CHUNK, _COLUMN, _INNER = 1, 3, 4
@@ -167,7 +167,9 @@ class Contraction:
         for first in range(0, self.vectors, vectors):
             steps = self._steps(used[first * self.lanes : (first + vectors) * self.lanes])
             start, arranged = self.panel_start(first), product.arrange(steps)
-            packed[start:][: steps.size].reshape(arranged.shape)[...] = arranged
+            packed[start:][: steps.size].reshape(arranged.shape)[...] = as_stored(
+                arranged, self.narrow
+            )
             if product.has_risks:
                 flags = extras[-1][start // width :][: steps.size // width]
                 by_step = flags.reshape(*steps.shape[:2], -1)

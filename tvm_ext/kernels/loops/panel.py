@@ -10,9 +10,18 @@ import numpy as np
 
 from tvm_ext.kernels.emit.code import LINE_BYTES, Array, Code
 from tvm_ext.kernels.emit.indices import Index, quotient
-from tvm_ext.kernels.emit.vectors import Value, convert
+from tvm_ext.kernels.emit.vectors import (
+    Value,
+    convert,
+    element_type,
+    lanes_of,
+    literal,
+    reinterpret,
+    vector_type,
+)
 
 OFFSET_BYTES = "uint8"  # stored with a zero point for each output
+UPPER_HALVES = "uint16"  # of float32 values that were trained as bfloat16
 _WORTH_NARROWING = 4096  # elements
 _SAMPLE = 256  # elements that tell most weights from narrow ones
 
@@ -27,7 +36,28 @@ def narrowest(weights: np.ndarray, dtype: str, *, halves: bool) -> str:
         rows = weights.reshape(len(weights), -1)
         spans = rows.max(axis=1, initial=0).astype("int32") - rows.min(axis=1, initial=0)
         return OFFSET_BYTES if spans.max() < 256 else "int16"
-    return "float16" if halves and _holds(weights, "float16") else dtype
+    if halves and _holds(weights, "float16"):
+        return "float16"
+    parts = weights.flat[:_SAMPLE], weights
+    is_short = weights.dtype == dtype == "float32" and not any(map(_has_lower_halves, parts))
+    return UPPER_HALVES if is_short else dtype
+
+
+def _has_lower_halves(weights: np.ndarray) -> bool:
+    return bool(np.bitwise_or.reduce(weights.view("uint32"), axis=None) & 0xFFFF)
+
+
+def as_stored(weights: np.ndarray, narrow: str) -> np.ndarray:
+    """What a cast to the narrow dtype then makes the stored values of."""
+    return weights.view("uint32") >> 16 if narrow == UPPER_HALVES else weights
+
+
+def widen(stored: Value, dtype: str) -> Value:
+    if element_type(stored) != UPPER_HALVES:
+        return convert(stored, dtype)
+    lanes = lanes_of(stored)
+    bits = convert(stored, "uint32") << literal(16, "uint32", lanes)
+    return reinterpret(bits, vector_type(dtype, lanes))
 
 
 def _holds(weights: np.ndarray, dtype: str) -> bool:
@@ -69,7 +99,7 @@ class Panel:
         """This vector of the step at an offset."""
         stored = self.array.load(self.start + offset + vector * self.width, self.width)
         if self.zeros is None:
-            return convert(stored, self.dtype)
+            return widen(stored, self.dtype)
         zero = self.zeros.load((self.first + vector) * self.width, self.width)
         return convert(stored, self.dtype) - zero
 
