@@ -43,8 +43,10 @@ class Rows:
         return Band(top, code.hold(least(end, self.count) - top))
 
     def tile_count(self, band: Band) -> Index:
-        """Counting the lower tiles as one."""
-        return greatest(quotient(band.height + (self.pixels - 1), self.pixels), 1)
+        """For free rows, the whole tiles and one more."""
+        if is_free(self.count):
+            return quotient(band.height, self.pixels) + 1
+        return ceil_div(self.band, self.pixels)
 
     def tiles(self, code: Code, band: Band) -> Iterator[tuple[Index, int]]:
         """(row in the band, height) of each tile."""
