@@ -20,8 +20,13 @@ from tvm_ext.ir.depth import require_compilable_depth, require_rewritable_depth
 from tvm_ext.ir.extremes import keep_extremes
 from tvm_ext.ir.modules import Arrays, as_module, bind
 from tvm_ext.ir.passes import PREFIX
-from tvm_ext.ir.static import is_placed_on_devices, obstacle_to_graph_executor, obstacle_to_planning
-from tvm_ext.kernels import Chooser, CortexM, Cpu, SelectKernels
+from tvm_ext.ir.static import (
+    is_placed_on_devices,
+    obstacle_to_graph_executor,
+    obstacle_to_planning,
+    require_fixed_windows,
+)
+from tvm_ext.kernels import Chooser, CortexM, Cpu, GrowInPlace, SelectKernels
 from tvm_ext.layout import PackLayouts
 from tvm_ext.partition import ClaimOperators, Partition
 from tvm_ext.quantized import FuseQdq, LowerQuantized
@@ -185,13 +190,14 @@ def build_standalone(
         cpu = cpu or CortexM.of(target)
         mod = _optimize(mod, target, cpu, backends, writer.names.model, rules, keep_weights=True)
         require_compilable_depth(mod)
+        require_fixed_windows(mod)
         if obstacle := obstacle_to_planning(mod):
             raise Error(
                 f"a standalone library cannot run this module: {obstacle}. Fix its shapes, or "
                 "bound its free dimensions with --up-to (up_to= in tvm_ext.load)."
             )
         release_dead_weights()
-        mod = _run("Kernels", [SelectKernels(cpu, tuned.choose)] if cpu else [], mod)
+        mod = _run("Kernels", [GrowInPlace(), SelectKernels(cpu, tuned.choose)] if cpu else [], mod)
         release_dead_weights()
         return describe_module(mod, target, memory_limit_bytes, plans_npu=True)
 

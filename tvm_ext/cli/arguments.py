@@ -41,7 +41,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     sub.add_argument(
         "-o", "--output", type=_path, required=True, metavar="FILE", help=".so, .tar or .a"
     )
-    for flag in ("--standalone", "--name"):
+    for flag in ("--standalone", "--up-to", "--name"):
         sub.add_argument(flag, **_FLAGS[flag])
     sub.add_argument("--cc", metavar="COMPILER", help="the compiler that links the library")
     sub.add_argument("--no-check", action="store_true", help="do not check the library's values")
@@ -139,6 +139,7 @@ _FLAGS: dict[str, dict] = {
         "action": "store_true",
         "help": "write a .so or .a that needs only libc, and its C header",
     },
+    "--up-to": _repeatable("DIMENSION=512", "leave a dimension free, with --standalone"),
     "--name": {"help": "what a standalone library's C names start with (default: the file's)"},
     "--threads": {
         "type": _threads,

@@ -53,9 +53,24 @@ def load_models(options: Namespace, terminal: Terminal, *, several: bool) -> lis
     """A module for each set of shapes that --shape lists."""
     with terminal.step(f"Reading {options.model.name}"):
         return [
-            load(options.model, shapes=shapes, up_to={}, signature=options.signature)[0]
+            load(options.model, shapes=shapes, up_to=_bounds(options), signature=options.signature)[
+                0
+            ]
             for shapes in _listed_shapes(options.shape, several)
         ]
+
+
+def _bounds(options: Namespace) -> dict[str, int]:
+    bounds: dict[str, int] = {}
+    for flag in getattr(options, "up_to", ()):
+        name, _, bound = (part.strip() for part in flag.rpartition("="))
+        if not options.standalone:
+            raise Error("only a standalone library can leave a dimension free. Add --standalone.")
+        if not (name and bound.isascii() and bound.isdecimal() and len(bound) < 19):
+            raise Error(f'"{flag}" is no bound. Give one as in --up-to sequence_length=512.')
+        if bounds.setdefault(name, int(bound)) != int(bound):
+            raise Error(f'--up-to gives "{name}" two bounds. Keep one.')
+    return bounds
 
 
 def _listed_shapes(flags: Sequence[str], several: bool) -> list[dict[str, Sequence[int | str]]]:
