@@ -22,10 +22,11 @@ PUBLIC = {
             "memory_limit_bytes=None, rules=())"
         ),
         "build_standalone": (
-            "(mod, path, target=None, *, params=None, name=None, cc=None, backends=(), "
+            "(mod, path, target=None, *, params=None, name=None, portable=False, cc=None, "
+            "backends=(), "
             "records=None, memory_limit_bytes=None, rules=())"
         ),
-        "load": ("(path, *, shapes=None, signature=None)"),
+        "load": ("(path, *, shapes=None, up_to=None, signature=None, fix=None)"),
         "optimize": ("(mod, target=None, *, params=None, backends=(), records=None, rules=())"),
         "transform": None,
         "tune": (

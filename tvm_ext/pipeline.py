@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -13,7 +14,7 @@ from tvm.target import Target
 from tvm_ext.codegen import build_with_stock, compile_library, reason_for_stock_build
 from tvm_ext.codegen.description import Description
 from tvm_ext.codegen.library import describe_module
-from tvm_ext.codegen.standalone import Standalone, cpu_name, writing_standalone
+from tvm_ext.codegen.standalone import Standalone, instruction_sets, writing_standalone
 from tvm_ext.customization import KeepCustomized, ReleaseCustomized, is_graph_tuned
 from tvm_ext.ir.cases import split_cases
 from tvm_ext.ir.depth import require_compilable_depth, require_rewritable_depth
@@ -27,6 +28,7 @@ from tvm_ext.ir.static import (
     require_fixed_windows,
 )
 from tvm_ext.kernels import Chooser, CortexM, Cpu, GrowInPlace, SelectKernels
+from tvm_ext.kernels.packings import Packings
 from tvm_ext.layout import PackLayouts
 from tvm_ext.partition import ClaimOperators, Partition
 from tvm_ext.quantized import FuseQdq, LowerQuantized
@@ -161,6 +163,7 @@ def build_standalone(
     *,
     params: Arrays | None = None,
     name: str | None = None,
+    portable: bool = False,
     cc: str | None = None,
     backends: Sequence[str] = (),
     records: Records = None,
@@ -175,6 +178,7 @@ def build_standalone(
         target: A TVM target. The default is the current one, or else this machine's CPU.
         params: Weights by name, as NumPy or TVM arrays.
         name: What the C names start with. The default is the file's name.
+        portable: Hold code for every CPU of the target's architecture, and choose at run time.
         cc: The command of a C compiler for the target. The default is found on the path.
         backends: Names of back ends to offload to. The first has priority.
         records: A file that `tune` wrote.
@@ -184,10 +188,11 @@ def build_standalone(
     resolved, rules = resolve_target(target), list(rules)
     given = mod if isinstance(mod, list | tuple) else [mod]
     cases = [_bound(case, params) for one in given for case in split_cases(as_module(one))]
+    packings = Packings(across_programs=True) if portable or len(cases) > 1 else None
 
     def described(mod: tvm.IRModule, target: Target) -> Description:
         cpu, tuned = read_choices(records, mod, target)
-        cpu = cpu or CortexM.of(target)
+        cpu = replace(cpu, portable=portable) if cpu else CortexM.of(target)
         mod = _optimize(mod, target, cpu, backends, writer.names.model, rules, keep_weights=True)
         require_compilable_depth(mod)
         require_fixed_windows(mod)
@@ -197,15 +202,17 @@ def build_standalone(
                 "bound its free dimensions with --up-to (up_to= in tvm_ext.load)."
             )
         release_dead_weights()
-        mod = _run("Kernels", [GrowInPlace(), SelectKernels(cpu, tuned.choose)] if cpu else [], mod)
+        passes = [GrowInPlace(), SelectKernels(cpu, tuned.choose, packings)] if cpu else []
+        mod = _run("Kernels", passes, mod)
         release_dead_weights()
         return describe_module(mod, target, memory_limit_bytes, plans_npu=True)
 
     with writing_standalone(path, resolved, cases, name=name, cc=cc) as writer:
         failure = f"cannot compile for {resolved}", "Check that TVM supports the operator there."
         with explained(*failure), stock.quiet_and_offline():
-            for case in cases:
-                writer.add(described(case, resolved), resolved, cpu_name(resolved))
+            for label, tier in instruction_sets(resolved, cases, portable=portable).items():
+                for case in cases:
+                    writer.add(described(case, tier), tier, label)
         return writer.write()
 
 

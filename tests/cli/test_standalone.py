@@ -55,3 +55,20 @@ def test_wrong_flags(cli, model, flags, words):
 def test_the_stamp_of_a_library_for_tvms_runtime_names_the_outputs(library):
     stamp = Library.load(library).graph["metadata"]["tvm_ext"]
     assert stamp["outputs"] == ["shifted", "b"]
+
+
+def test_listed_shapes_are_each_checked(cli):
+    model = models.write_onnx(Path("m.onnx"), batch="batch")
+    shapes = [word for n in (1, 3, 1) for word in ("--shape", f"{models.IMAGE}={n},3,8,8")]
+    fix = ("--fix", f"{models.OFFSET}=0.25")
+
+    cli("compile", model, "-o", "m.so", *shapes).fails_with("two shapes", "--standalone")
+    unpaired = ("--shape", f"{models.OFFSET}=1", "--shape", f"{models.OFFSET}=2", "--standalone")
+    cli("compile", model, "-o", "m.so", *shapes, *unpaired).fails_with("cannot be paired")
+    compiled = cli("compile", model, "-o", "m.so", "--standalone", *shapes, *fix)
+
+    assert "Checked against ONNX Runtime at 2 shapes" in compiled.out
+    assert f'Inputs: "{models.IMAGE}" float32[up to 3, 3, 8, 8].' in compiled.out
+    cli("bench", "m.so").fails_with("several shapes", "--input")
+    np.save("x.npy", np.ones((3, 3, 8, 8), "float32"))
+    assert "b float32[3, 16, 6, 6]" in cli("run", "m.so", "x.npy").out

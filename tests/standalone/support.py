@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 from tvm import relay
 
+import tvm_ext
 from tests.kernels.graphs import Maker
 from tests.support import module, unavailable
 from tvm_ext.ir.output_names import with_output_names
+from tvm_ext.runtime import Session
 
 HERE = Path(__file__).parent
 IMAGE, SCORES, BEST = "image:0", 'sco*/res "??/ é\n', "best"
@@ -47,3 +49,33 @@ def output_of(*command, **options):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def build_for_contract(folder, target=None, **options):
+    """The two libraries that contract.c links with. The second sorts too."""
+    tvm_ext.build_standalone(network(), folder / "libnet.a", target, **options)
+    sorting = module(relay.sort(relay.var("x", shape=(2,))))
+    tvm_ext.build_standalone(sorting, folder / "other.a", target, cc=options.get("cc"))
+
+
+def link_contract(folder, *compiler):
+    libraries = (folder / "libnet.a", folder / "other.a", "-lm", "-lpthread")
+    output_of(
+        *compiler,
+        "-Wl,--wrap=malloc,--wrap=calloc,--wrap=mmap",
+        HERE / "contract.c",
+        f"-I{folder}",
+        *libraries,
+        "-o",
+        folder / "contract",
+    )
+    return folder / "contract"
+
+
+def assert_prints_the_scores(built, *command):
+    """Returns the instruction set that contract.c printed before them."""
+    ramp = (np.arange(3 * 24 * 24, dtype="float32") % 17 / 8 - 1).reshape(1, 3, 24, 24)
+    chosen, *printed = output_of(*command).split()
+    expected = Session(built.library).run({IMAGE: ramp})[SCORES][0]
+    np.testing.assert_allclose(np.array(printed, "float32"), expected, rtol=1e-4, atol=1e-5)
+    return chosen

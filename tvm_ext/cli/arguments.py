@@ -11,7 +11,7 @@ from typing import NoReturn
 from tvm_ext.support.text import printable
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
-_FOR_STANDALONE = ("--name",)
+_FOR_STANDALONE = ("--portable", "--name")
 _MODEL = "an ONNX, TFLite or Relay text file"
 
 
@@ -32,7 +32,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             sub.add_argument(flag, **_FLAGS[flag])
         return sub
 
-    reading = ("--shape", "--signature")
+    reading = ("--shape", "--signature", "--fix")
     building = ("--target", "--backend", "--records", "--memory-limit", "--report", "--dump")
     timing = ("--threads", "--seconds")
 
@@ -41,7 +41,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     sub.add_argument(
         "-o", "--output", type=_path, required=True, metavar="FILE", help=".so, .tar or .a"
     )
-    for flag in ("--standalone", "--up-to", "--name"):
+    for flag in ("--standalone", "--up-to", "--portable", "--name"):
         sub.add_argument(flag, **_FLAGS[flag])
     sub.add_argument("--cc", metavar="COMPILER", help="the compiler that links the library")
     sub.add_argument("--no-check", action="store_true", help="do not check the library's values")
@@ -121,6 +121,7 @@ _FLAGS: dict[str, dict] = {
     "--target": {"help": 'such as "llvm -mcpu=haswell" (default: the CPU of this machine)'},
     "--shape": _repeatable("NAME=1,3,224,224", "fix the free dimensions of an input"),
     "--signature": {"metavar": "NAME", "help": "of a TFLite file (default: serving_default)"},
+    "--fix": _repeatable("NAME=VALUE", "make an input a constant: a number, a list or a .npy file"),
     "--backend": _repeatable("NAME", "offload to dnnl or ethos-u, the first named first"),
     "--input": _repeatable("[NAME=]FILE", "input values, from a .npy or .npz file"),
     "--records": {"type": _path, "metavar": "FILE", "help": "use what tvm-ext tune measured"},
@@ -140,6 +141,10 @@ _FLAGS: dict[str, dict] = {
         "help": "write a .so or .a that needs only libc, and its C header",
     },
     "--up-to": _repeatable("DIMENSION=512", "leave a dimension free, with --standalone"),
+    "--portable": {
+        "action": "store_true",
+        "help": "hold code for all CPUs of the architecture, and choose when it runs",
+    },
     "--name": {"help": "what a standalone library's C names start with (default: the file's)"},
     "--threads": {
         "type": _threads,

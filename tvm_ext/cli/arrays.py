@@ -19,7 +19,7 @@ def read_inputs(files: Sequence[str], wanted: Mapping[str, TensorType]) -> dict[
     inputs: dict[str, np.ndarray] = {}
     for argument in files:
         name, path = _split(argument, wanted)
-        for key, array in _named(_read(path), name, path, wanted).items():
+        for key, array in _named(read_array(path), name, path, wanted).items():
             if key not in wanted:
                 raise Error(f'{path}: there is no input "{key}". The inputs are {listed(wanted)}.')
             if key in inputs:
@@ -66,7 +66,7 @@ def _split(argument: str, wanted: Mapping[str, TensorType]) -> tuple[str | None,
     return (name, Path(path)) if equals and not Path(argument).exists() else (None, Path(argument))
 
 
-def _read(path: Path) -> np.ndarray | dict[str, np.ndarray]:
+def read_array(path: Path) -> np.ndarray | dict[str, np.ndarray]:
     try:
         with path.open("rb") as file:
             if not file.read(6).startswith((b"\x93NUMPY", b"PK")):

@@ -15,10 +15,12 @@ from tvm.relay.backend.executor_factory import ExecutorFactoryModule
 from tvm.target import Target
 
 from tvm_ext.backends import NpuRegion, collecting_regions
+from tvm_ext.cli.arrays import read_array
 from tvm_ext.cli.machine import obstacle_to_running
 from tvm_ext.cli.terminal import Advance, Terminal
 from tvm_ext.codegen.stamp import Stamp
 from tvm_ext.frontend import load, parse_shape
+from tvm_ext.frontend.fixing import parse_value
 from tvm_ext.ir.depth import require_compilable_depth
 from tvm_ext.ir.graph import Graph
 from tvm_ext.ir.passes import PREFIX
@@ -51,11 +53,10 @@ def load_model(options: Namespace, terminal: Terminal) -> tvm.IRModule:
 
 def load_models(options: Namespace, terminal: Terminal, *, several: bool) -> list[tvm.IRModule]:
     """A module for each set of shapes that --shape lists."""
+    up_to, fix = _bounds(options), _fixed_values(options.fix)
     with terminal.step(f"Reading {options.model.name}"):
         return [
-            load(options.model, shapes=shapes, up_to=_bounds(options), signature=options.signature)[
-                0
-            ]
+            load(options.model, shapes=shapes, up_to=up_to, signature=options.signature, fix=fix)[0]
             for shapes in _listed_shapes(options.shape, several)
         ]
 
@@ -71,6 +72,17 @@ def _bounds(options: Namespace) -> dict[str, int]:
         if bounds.setdefault(name, int(bound)) != int(bound):
             raise Error(f'--up-to gives "{name}" two bounds. Keep one.')
     return bounds
+
+
+def _fixed_values(flags: Sequence[str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, equals, text in (flag.rpartition("=") for flag in flags):
+        if not (name and equals):
+            raise Error(f'--fix "{equals}{text}" names no input. Write it as in --fix sr=16000.')
+        if name in values:
+            raise Error(f'--fix gives input "{name}" two values. Keep one.')
+        values[name] = read_array(Path(text)) if text.endswith(".npy") else parse_value(text)
+    return values
 
 
 def _listed_shapes(flags: Sequence[str], several: bool) -> list[dict[str, Sequence[int | str]]]:

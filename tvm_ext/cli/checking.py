@@ -17,6 +17,7 @@ from tvm_ext.checking.comparison import (
 )
 from tvm_ext.checking.peers import run_peer
 from tvm_ext.checking.unoptimised import evaluate
+from tvm_ext.ir.fixed_inputs import models_inputs
 from tvm_ext.ir.graph import Graph
 from tvm_ext.ir.quantization import Arithmetic, arithmetic_of
 from tvm_ext.support.errors import Error
@@ -64,7 +65,7 @@ def _reference(
     inputs: Mapping[str, np.ndarray], mod: tvm.IRModule, path: Path, signature: str | None
 ) -> tuple[str, list[np.ndarray]]:
     with contextlib.suppress(Exception):  # not installed, or it lacks an operator
-        return run_peer(path, inputs, signature)
+        return run_peer(path, models_inputs(mod["main"], inputs), signature)
     return "unoptimised TVM", evaluate(mod, inputs)
 
 

@@ -10,12 +10,18 @@ from tvm.target import Target
 
 from tvm_ext.checking.inputs import input_types, random_inputs
 from tvm_ext.cli.arrays import fits, read_inputs
-from tvm_ext.cli.building import build_options, check_outputs, compiling, load_models
+from tvm_ext.cli.building import (
+    build_options,
+    check_outputs,
+    compiling,
+    load_models,
+    obstacle_to_target,
+)
 from tvm_ext.cli.checking import check
 from tvm_ext.cli.compiled import Compiled, why_unchecked
 from tvm_ext.cli.library import StandaloneLibrary
 from tvm_ext.cli.terminal import Terminal
-from tvm_ext.codegen.standalone import Standalone
+from tvm_ext.codegen.standalone import Standalone, instruction_sets
 from tvm_ext.codegen.standalone.library import header_beside
 from tvm_ext.codegen.standalone.system import system_of
 from tvm_ext.codegen.standalone.toolchain import link
@@ -43,13 +49,19 @@ def compile_standalone(
             folder / options.output.name,
             target,
             name=options.name,
+            portable=options.portable,
             cc=options.cc,
             **build_options(options),
         )
-    if not (verdict := why_unchecked(options, target)):
+    tiers = instruction_sets(target, mods, portable=options.portable)
+    if not (verdict := why_unchecked(options, list(tiers.values())[-1])):
         with terminal.step("Checking its values"):
-            library = StandaloneLibrary(_loadable(built, target, options.cc))
-            verdict = check([library.run], _trials(mods, given), options)
+            shared = _loadable(built, target, options.cc)
+            usable = [name for name, tier in tiers.items() if not obstacle_to_target(tier)]
+            runners = [StandaloneLibrary(shared, None, name).run for name in usable]
+            verdict = check(runners, _trials(mods, given), options)
+        if options.portable:
+            verdict += f" This CPU runs the code for {', '.join(usable)}."
     return Compiled(
         files={options.output: built.library, header: built.header},
         cpu=", ".join(built.instruction_sets),

@@ -13,6 +13,7 @@ import tvm
 from tvm import relay
 from tvm.ir import diagnostics
 
+from tvm_ext.frontend import fixing
 from tvm_ext.frontend.cases import read_cases
 from tvm_ext.frontend.errors import LayerError, Refusal
 from tvm_ext.frontend.formats import Format, identify
@@ -29,6 +30,7 @@ def load(
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     up_to: Mapping[str, int] | None = None,
     signature: str | None = None,
+    fix: Mapping[str, Any] | None = None,
 ) -> tuple[tvm.IRModule, dict[str, tvm.nd.NDArray]]:
     """Read a model as `(mod, params)`.
 
@@ -43,6 +45,7 @@ def load(
             `build_standalone`. Without `up_to`, a model with free dimensions is for the VM.
         signature: Which entry point of a TFLite file to read. The default is its only one, or
             else "serving_default".
+        fix: Numbers or arrays by input name. These inputs become constants.
     """
     if not isinstance(path, str | os.PathLike):
         raise Error(f"expected the path of a model, got {type(path).__name__}. Save it to a file.")
@@ -50,12 +53,14 @@ def load(
         raise Error('shapes must map names to shapes, as in shapes={"input": (1, 3, 224, 224)}.')
     if not isinstance(up_to, Mapping | None):
         raise Error('up_to must map names to bounds, as in up_to={"sequence_length": 512}.')
+    if not isinstance(fix, Mapping | None):
+        raise Error('fix must map names to values, as in fix={"sample_rate": 16000}.')
     if not isinstance(signature, str | None):
         raise Error('signature must be a name, as in signature="serving_default".')
     try:
         with stock.quiet_and_offline(), _diagnostics_raised(), np.errstate(all="ignore"):
             bounds = None if up_to is None else checked_bounds(up_to)
-            mod = _read(Path(path), shapes or {}, bounds, signature)
+            mod = _read(Path(path), shapes or {}, bounds, signature, fixing.as_arrays(fix or {}))
             return relay.transform.InferType()(mod), {}
     except Exception as error:
         # Names come from the file, and must not steer the terminal.
@@ -84,7 +89,11 @@ def _explained(error: Exception, has_shapes: bool) -> str:
 
 
 def _read(
-    path: Path, shapes: Mapping[str, Any], bounds: Mapping[str, int] | None, signature: str | None
+    path: Path,
+    shapes: Mapping[str, Any],
+    bounds: Mapping[str, int] | None,
+    signature: str | None,
+    fixed: fixing.Fixed,
 ) -> tvm.IRModule:
     content = _content(path)
     file_format = identify(content)
@@ -96,16 +105,16 @@ def _read(
 
         model = from_onnx.parse(content)
         del content
-        return read_cases(lambda: from_onnx.convert(model, path, shapes), bounds)
+        return read_cases(lambda: from_onnx.convert(model, path, shapes, fixed), bounds)
     if file_format is Format.TFLITE:
         from tvm_ext.frontend import from_tflite
 
-        return read_cases(partial(from_tflite.convert, content, shapes, signature), bounds)
+        return read_cases(partial(from_tflite.convert, content, shapes, signature, fixed), bounds)
     from tvm_ext.frontend import relay_text
 
     if bounds:
         raise Refusal("only ONNX and TFLite models can have bounds. Give fixed shapes.")
-    return relay_text.convert(content, shapes)
+    return relay_text.convert(content, shapes, fixed)
 
 
 def _content(path: Path) -> bytes:

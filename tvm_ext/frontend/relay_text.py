@@ -12,9 +12,11 @@ from pathlib import Path
 import tvm
 from tvm import relay
 
-from tvm_ext.frontend import limits, shapes
+from tvm_ext.frontend import fixing, limits, shapes
 from tvm_ext.frontend.errors import Refusal, refuse_operators
 from tvm_ext.frontend.formats import decode
+from tvm_ext.ir.graph import TensorType, read_type
+from tvm_ext.ir.modules import bind
 from tvm_ext.ir.passes import with_functions
 from tvm_ext.support.errors import summarize
 
@@ -24,7 +26,9 @@ _CALL = re.compile(r"(?<![\w.%@])([a-z_][\w.]*)\(")
 _KEYWORDS = {"fn", "if", "match", "ref", "ref_read", "ref_write"}
 
 
-def convert(content: bytes, given: Mapping[str, Sequence[int]]) -> tvm.IRModule:
+def convert(
+    content: bytes, given: Mapping[str, Sequence[int]], fixed: fixing.Fixed
+) -> tvm.IRModule:
     text = re.sub(r"\r\n?", "\n", decode(content, errors="replace")).rstrip("\x1a \t\n")
     program, marker, metadata = text.partition("#[metadata]")
     program = program.replace("\N{NO-BREAK SPACE}", " ")
@@ -38,7 +42,18 @@ def convert(content: bytes, given: Mapping[str, Sequence[int]]) -> tvm.IRModule:
     mod = _parse(text, is_module=bool(re.search(r"\bdef\s+@", code)))
     if "main" not in (name.name_hint for name in mod.get_global_vars()):
         raise Refusal("it has no function @main. Name its entry function so.")
-    return _with_shapes(mod, given)
+    return _with_values(_with_shapes(mod, given), fixed)
+
+
+def _with_values(mod: tvm.IRModule, fixed: fixing.Fixed) -> tvm.IRModule:
+    types = {str(var.name_hint): read_type(var.type_annotation) for var in mod["main"].params}
+    fixing.require_inputs(fixed, types)
+    values = {}
+    for name, value in fixed.items():
+        if not isinstance(tensor := types[name], TensorType):
+            raise Refusal(f'input "{name}" is no tensor of fixed shape. Give it one with --shape.')
+        values[name] = fixing.fitted(name, value, tensor.shape, tensor.dtype)
+    return bind(mod, values)
 
 
 def _parse(text: str, *, is_module: bool) -> tvm.IRModule:

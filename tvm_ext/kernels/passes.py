@@ -17,6 +17,7 @@ from tvm_ext.kernels.emit.code import Code
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.kernel import Kernel, Schedule, schedules_of
 from tvm_ext.kernels.library import MATCHERS
+from tvm_ext.kernels.packings import Packings
 from tvm_ext.kernels.ranges import RangeCode, on_extremes, range_readers
 from tvm_ext.kernels.select.assignment import assign_kernels
 from tvm_ext.kernels.select.formulas import stored_value
@@ -26,11 +27,14 @@ Chooser = Callable[[Kernel], Schedule | None]  # None leaves the choice to the c
 _A_VIEW = "strided_slice: it leaves out the range that a kernel appended to its result"
 
 
-def SelectKernels(cpu: Cpu, choose: Chooser | None = None) -> tvm.transform.Pass:
+def SelectKernels(
+    cpu: Cpu, choose: Chooser | None = None, packings: Packings | None = None
+) -> tvm.transform.Pass:
     """Fuse and schedule what our kernels cover. Sums are reordered, so floats are not bit-exact."""
 
     def select(graph: Graph) -> relay.Expr:
-        return _Selection(assign_kernels(graph, cpu, MATCHERS), choose).mutate(graph.result)
+        assigned = assign_kernels(graph, cpu, MATCHERS)
+        return _Selection(assigned, choose, packings or Packings()).mutate(graph.result)
 
     return graph_pass("SelectKernels", select)
 
@@ -61,11 +65,12 @@ def lower(
 
 
 class _Selection(Mutator[relay.Expr]):
-    def __init__(self, assigned: Mapping[Node, Fused | str], choose: Chooser | None) -> None:
+    def __init__(
+        self, assigned: Mapping[Node, Fused | str], choose: Chooser | None, packings: Packings
+    ) -> None:
         super().__init__()
-        self.assigned, self.choose = assigned, choose
+        self.assigned, self.choose, self.packings = assigned, choose, packings
         self.functions: dict[tuple, tvm.tir.PrimFunc] = {}
-        self.packings: dict[Node, tuple[int, ...]] = {}
         self.readers = range_readers(assigned)
         self.ranged = set(self.readers.values())
         self.extended: dict[Node, tuple[relay.Expr, TensorType]] = {}  # results with their range
@@ -89,11 +94,7 @@ class _Selection(Mutator[relay.Expr]):
         options = schedules_of(fused.kernel)
         is_tunable = self.choose and not any(node.is_free for node in fused.operands.computed)
         best = (self.choose(fused.kernel) if self.choose and is_tunable else None) or options[0]
-        if len({node for node, _ in fused.weights}) != 1:
-            return best
-        # Layers that share a weight pack it alike where they can, so that it is stored once.
-        packing = self.packings.setdefault(fused.weights[0][0], best.packing)
-        return next((option for option in (best, *options) if option.packing == packing), best)
+        return self.packings.choose(fused, [best, *options])
 
     def _call(self, node: Node, fused: Fused, operands: list[relay.Expr]) -> relay.Expr:
         kernel, schedule, types = fused.kernel, self._schedule(fused), fused.operand_types

@@ -24,6 +24,7 @@ _FOR_MODELS = (
     "target",
     "shape",
     "signature",
+    "fix",
     "backend",
     "records",
     "memory_limit",

@@ -59,7 +59,3 @@ def needed_features(target: Target) -> list[Feature]:
     used = set(map(str, codegen.llvm_get_cpu_features(target)))
     known = _FEATURES.get(architecture(triple(target)), [])
     return [feature for feature in known if feature.name in used]
-
-
-def cpu_name(target: Target) -> str:
-    return str(target.attrs.get("mcpu") or "generic")

@@ -10,8 +10,9 @@ import onnx
 from tvm import relay
 
 from tvm_ext.frontend import limits, shapes
-from tvm_ext.frontend.building import function, layer, model_input
+from tvm_ext.frontend.building import function, layer, model_inputs
 from tvm_ext.frontend.errors import refuse_operators
+from tvm_ext.frontend.fixing import Fixed
 from tvm_ext.frontend.from_onnx import functions, operators
 from tvm_ext.frontend.from_onnx.inert import is_inert
 from tvm_ext.frontend.from_onnx.node import Converter, Node, Value
@@ -29,7 +30,7 @@ _QUANTIZED = ("Q", "Dequantize", "DynamicQuantize", "MatMulNBits", "GatherBlockQ
 
 
 def convert(
-    model: onnx.ModelProto, path: Path, given: Mapping[str, Sequence[int]]
+    model: onnx.ModelProto, path: Path, given: Mapping[str, Sequence[int]], fixed: Fixed
 ) -> relay.Function:
     graph, opsets = model.graph, operators.opsets(model.opset_import)
     refuse_operators(operators.unsupported(model))
@@ -40,11 +41,9 @@ def convert(
     for name, input_type in declared.items():
         if not input_type.HasField("tensor_type"):
             raise Unsupported(f'input "{name}" is no tensor, which is not supported')
-    resolved = shapes.resolve({name: _dims(t.tensor_type) for name, t in declared.items()}, given)
-    inputs = {
-        name: model_input(name, shape, dtype_name(input_type.tensor_type.elem_type))
-        for (name, input_type), shape in zip(declared.items(), resolved, strict=True)
-    }
+    dims = {name: _dims(t.tensor_type) for name, t in declared.items()}
+    dtypes = [dtype_name(t.tensor_type.elem_type) for t in declared.values()]
+    inputs = model_inputs(dims, dtypes, given, fixed)
     outputs = []
     importer = _Importer(model, path)
     results = importer.run_graph(graph, dict(inputs), opsets, 0)
@@ -52,7 +51,7 @@ def convert(
         if not isinstance(value, Tensor):
             raise Unsupported(f'output "{info.name}" is no tensor, which is not supported')
         outputs.append(value)
-    main = function(list(inputs.values()), outputs, [info.name for info in graph.output])
+    main = function(inputs, outputs, [info.name for info in graph.output])
     return with_arithmetic(main, Arithmetic.ONNX) if importer.is_quantized else main
 
 

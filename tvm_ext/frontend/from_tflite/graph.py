@@ -6,8 +6,9 @@ import numpy as np
 from tvm import relay
 
 from tvm_ext.frontend import limits, shapes
-from tvm_ext.frontend.building import function, layer, model_input
+from tvm_ext.frontend.building import function, layer, model_inputs
 from tvm_ext.frontend.errors import refuse_operators
+from tvm_ext.frontend.fixing import Fixed
 from tvm_ext.frontend.from_tflite import hybrid, scales
 from tvm_ext.frontend.from_tflite.converters import CONTROL, QUANTIZED, REAL, SELECTING
 from tvm_ext.frontend.from_tflite.source import SourceKeeper
@@ -19,7 +20,7 @@ from tvm_ext.support.errors import Error, Unsupported
 
 
 def convert(
-    content: bytes, given: Mapping[str, Sequence[int]], signature: str | None = None
+    content: bytes, given: Mapping[str, Sequence[int]], signature: str | None, fixed: Fixed
 ) -> relay.Function:
     model = Model(content)
     key = model.entry_point(signature)
@@ -28,15 +29,12 @@ def convert(
     _refuse_unknown(graph)
     if len(declared) != len(graph.inputs):
         raise Unsupported("two inputs have the same name, which is not supported")
-    inputs = [
-        model_input(slot.name, shape, slot.dtype)
-        for slot, shape in zip(graph.inputs, shapes.resolve(declared, given), strict=True)
-    ]
+    inputs = model_inputs(declared, [slot.dtype for slot in graph.inputs], given, fixed)
     for slot in graph.outputs:
         supported(slot.dtype)
     walk = _Walk(model, sources := SourceKeeper(model, graph))
     names = [slot.name for slot in graph.outputs]
-    main = sources.attached(function(inputs, walk.through(graph, inputs), names))
+    main = sources.attached(function(inputs, walk.through(graph, [*inputs.values()]), names))
     return with_arithmetic(main, Arithmetic.LITERT) if walk.met_scales else main
 
 

@@ -109,6 +109,11 @@ class Cpu(abc.ABC):
         # All ones is a NaN, and makes the select an `or`.
         return reinterpret(tir.Select(tir.isnan(a), literal(-1, "int32", lanes), bits), a.dtype)
 
+    @property
+    def strip(self) -> int:
+        """The vectors of weights that must lie together for all the family to share them, or 0."""
+        return 0
+
     def runs(self, other: "Cpu") -> bool:
         """Whether this CPU has every instruction of our code for the other."""
         return type(self) is type(other) and {*other.features} <= {*self.features}

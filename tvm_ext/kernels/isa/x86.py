@@ -9,7 +9,7 @@ from tvm import tir
 from tvm.target import codegen
 
 from tvm_ext.kernels.emit.code import Array, Code
-from tvm_ext.kernels.emit.indices import as_expr
+from tvm_ext.kernels.emit.indices import Index, as_expr
 from tvm_ext.kernels.emit.steps import LITERAL, LOAD, Bounds, Step
 from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import (
@@ -49,6 +49,10 @@ class X86(Cpu):
         if "avx512bw" in features:
             return cls(features, 16, 32, 1024 * KIB, stack_bytes)
         return cls(features, 8 if "avx" in features else 4, 16, 512 * KIB, stack_bytes)
+
+    @property
+    def strip(self) -> int:
+        return 16 // self.lanes if self.portable else 0
 
     def float_product(self) -> Product:
         return Product(_COST, spare_registers=1 if "fma" in self.features else 2)
@@ -160,12 +164,13 @@ class _PmaddwdOnBytes(Product):
         half_step, lanes = _Pmaddwd(self.cost, "int16", "int16", depth=2), sums.lanes
         for first in (0, 2):
             doubled = [4 * lane + first + byte // 2 for lane in range(lanes) for byte in range(4)]
-            half_step.multiply_run(
-                sums,
-                replace(inputs, start=inputs.start + first),
-                lambda s, v: reinterpret(pick([weights(s, v)], doubled), f"int16x{2 * lanes}") >> 8,
-                pixels,
-            )
+
+            def widened(step: Index, vector: Index, doubled: list[int] = doubled) -> Value:
+                words = pick([weights(step, vector)], doubled)
+                return reinterpret(words, f"int16x{2 * lanes}") >> 8
+
+            half = replace(inputs, start=inputs.start + first)
+            half_step.multiply_run(sums, half, widened, pixels)
 
 
 class _Pmaddubsw(Product):

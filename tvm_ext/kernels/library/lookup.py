@@ -18,7 +18,7 @@ from tvm_ext.kernels.emit.code import Array, Code
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import INDEX, Index, greatest, least, quotient
 from tvm_ext.kernels.emit.places import Place
-from tvm_ext.kernels.emit.vectors import Value, convert
+from tvm_ext.kernels.emit.vectors import Value
 from tvm_ext.kernels.kernel import Kernel, Schedule, schedules_of
 from tvm_ext.kernels.library.blocked import Blocked, BlockedMatcher, read_blocks
 from tvm_ext.kernels.library.matmul import Matmul, MatmulMatcher
@@ -35,7 +35,7 @@ class Lookup(Kernel):
     count: int
     index: Formula  # is clamped to the table
     table: Contraction | Blocks
-    vectors: int  # of a panel
+    widths: tuple[int, ...]  # the vectors that a panel may have, the best first
     shape: Shape  # of the table
 
     @property
@@ -47,12 +47,12 @@ class Lookup(Kernel):
         return 8 * most(self.count) * self.shape[1]
 
     def schedules(self) -> list[Schedule]:
-        return [Schedule(vectors=self.vectors)]
+        return [Schedule(vectors=vectors) for vectors in self.widths]
 
     def pack(self, weights: Sequence[np.ndarray], schedule: Schedule) -> list[np.ndarray]:
         if isinstance(self.table, Blocks):
-            return self.table.pack(weights, self.vectors)
-        return self.table.pack(weights[0], self.vectors)
+            return self.table.pack(weights, schedule.vectors)
+        return self.table.pack(weights[0], schedule.vectors)
 
     def emit(self, arguments: Arguments, schedule: Schedule) -> None:
         code, (rows, columns) = arguments.code, self.shape
@@ -60,7 +60,7 @@ class Lookup(Kernel):
         for (number,) in code.tasks(self.count):
             index = arguments.value(self.index, Place((self.count,), (number,), 1), dtype=INDEX)
             unit = code.hold(greatest(least(index, rows - 1), 0))
-            for column, value in read(code, arguments.packed, self.vectors, unit):
+            for column, value in read(code, arguments.packed, schedule.vectors, unit):
                 code.store(arguments.result, number * columns + column, value)
 
     def _row(
@@ -68,9 +68,10 @@ class Lookup(Kernel):
     ) -> Iterator[tuple[Index, Value]]:
         c = self.table
         assert isinstance(c, Contraction)
-        width, zeros = vectors * c.lanes, c.panel(packed, 0).zeros
+        width, zeros = (c.strip or vectors) * c.lanes, c.panel(packed, 0).zeros
         first = code.hold(quotient(unit, width) * width)
-        stride = code.hold(least(width, c.vectors * c.lanes - first))  # the last is narrower
+        # The last panel is narrower, and the last strip is padded.
+        stride = width if c.strip else code.hold(least(width, c.vectors * c.lanes - first))
         for channel in code.loop(c.channels):
             stored = packed[0].load(first * c.depth + channel * stride + unit - first)
             weight = widen(stored, "float32")
@@ -93,7 +94,7 @@ class LookupMatcher(Matcher):
                 for proposal in matcher.proposals(group.exit):
                     yield partial(self._tied, node, proposal)
         if is_blocked:
-            yield partial(self._fuse, node, 1, *read_blocks(table, self.cpu))
+            yield partial(self._fuse, node, (1,), *read_blocks(table, self.cpu))
 
     def _tied(self, node: Node, proposal: Proposal) -> Fused:
         """In the packing that suits the dense layer."""
@@ -102,13 +103,14 @@ class LookupMatcher(Matcher):
         if not isinstance(kernel, Matmul) or not options:
             raise Declined("take has no kernel of ours")
         table = kernel.blocks if isinstance(kernel, Blocked) else kernel.contraction
-        return self._fuse(node, options[0].vectors, table, dense.weights)
+        widths = tuple(dict.fromkeys(option.vectors for option in options))
+        return self._fuse(node, widths, table, dense.weights)
 
     def _fuse(
-        self, node: Node, vectors: int, table: Contraction | Blocks,
+        self, node: Node, widths: tuple[int, ...], table: Contraction | Blocks,
         weights: tuple[tuple[Node, Weights], ...],
     ) -> Fused:  # fmt: skip
         operands, indices = Operands(self.groups.stored, computed={node: None}), node.inputs[1]
         index = operands.formula(indices, self.groups.feeders(node))
         count, shape = indices.tensor.elements, node.inputs[0].shape
-        return Fused(Lookup(self.cpu, count, index, table, vectors, shape), operands, weights)
+        return Fused(Lookup(self.cpu, count, index, table, widths, shape), operands, weights)

@@ -2,7 +2,8 @@
 
 Inputs are seen as (batch, chunk, row, column, inner channel), in any strides. Weights come as
 (output channel, input channel, row tap, column tap) and are packed into panels, one for each
-register tile's vectors, in the very order that they are read.
+register tile's vectors, in the very order that they are read. For a portable library they are cut
+into strips instead, which are the same for every tile and every width of vector.
 """
 
 import itertools
@@ -66,6 +67,7 @@ class Contraction:
     vectors: int  # of the output, over all groups
     groups: int = 1
     narrow: str = ""  # the dtype of the weights in the library, unless it is the product's
+    strip: int = 0  # vectors that lie together in the library; 0 if those of a tile do
 
     @property
     def padded_inner(self) -> int:
@@ -130,6 +132,21 @@ class Contraction:
     def panel_start(self, vector: Index) -> Index:
         return vector * (self.window.taps * self.depth * self.lanes)
 
+    def stored_panels(self, vectors: int) -> Iterator[tuple[int, int]]:
+        """The first vector and the count of each piece that is packed as one."""
+        for first in range(0, self.vectors, self.strip or vectors):
+            yield first, self.strip or min(vectors, self.vectors - first)
+
+    def units(self, weights: np.ndarray, first: int, count: int) -> np.ndarray:
+        """The outputs of these vectors, with zeros where the last strip has too few."""
+        some = weights[first * self.lanes :][: count * self.lanes]
+        missing = count * self.lanes - len(some)
+        return np.pad(some, [(0, missing), *[(0, 0)] * (some.ndim - 1)]) if missing else some
+
+    @property
+    def stored_size(self) -> int:
+        return self.panel_start(self.vectors + -self.vectors % (self.strip or 1))
+
     @property
     def input_shape(self) -> Shape:
         rows, columns = self.window
@@ -160,21 +177,22 @@ class Contraction:
             used = used + zeros[:, None, None]
             as_step = zeros.astype(product.weight).repeat(product.depth)
             extras.append(product.arrange(as_step.reshape(1, 1, -1, product.depth)).reshape(-1))
-        packed = np.empty(self.panel_start(self.vectors), self.stored)
-        width = self.lanes * product.depth
-        if product.has_risks:
-            extras.append(np.zeros(packed.size // width, "int8"))
+        packed = np.empty(self.stored_size, self.stored)
+        for first, count in self.stored_panels(vectors):
+            panel = self.units(used, first, count)
+            arranged = as_stored(product.arrange(self._steps(panel)), self.narrow)
+            packed[self.panel_start(first) :][: panel.size].reshape(arranged.shape)[...] = arranged
+        return [packed, *extras] + ([self._risks(used, vectors)] if product.has_risks else [])
+
+    def _risks(self, used: np.ndarray, vectors: int) -> np.ndarray:
+        product, width = self.product, self.lanes * self.product.depth
+        risks = np.zeros(self.panel_start(self.vectors) // width, "int8")
         for first in range(0, self.vectors, vectors):
             steps = self._steps(used[first * self.lanes : (first + vectors) * self.lanes])
-            start, arranged = self.panel_start(first), product.arrange(steps)
-            packed[start:][: steps.size].reshape(arranged.shape)[...] = as_stored(
-                arranged, self.narrow
-            )
-            if product.has_risks:
-                flags = extras[-1][start // width :][: steps.size // width]
-                by_step = flags.reshape(*steps.shape[:2], -1)
-                by_step[:, :: product.run_steps, 0] = product.risky_runs(steps).any(axis=2)
-        return [packed, *extras]
+            flags = risks[self.panel_start(first) // width :][: steps.size // width]
+            by_step = flags.reshape(*steps.shape[:2], -1)
+            by_step[:, :: product.run_steps, 0] = product.risky_runs(steps).any(axis=2)
+        return risks
 
     def _used(self, weights: np.ndarray) -> np.ndarray:
         """As (output, channel, tap), padded to whole vectors and steps."""
@@ -220,8 +238,11 @@ class Contraction:
             fewest = runs * tiles / self.product.most_runs_per_line
             if not fewest <= lines <= _MOST_PREFETCHES * runs * tiles:
                 return None
-        each = least(quotient(lines + runs * tiles - 1, runs * tiles), _MOST_PREFETCHES)
-        return Lookahead(weights, code.variable(end), code.hold(each))
+        count = ceil_div(vectors, self.strip) if self.strip else 1
+        each = quotient(ceil_div(lines, count) + runs * tiles - 1, runs * tiles)
+        strips = tuple(self.panel_start(number * self.strip) for number in range(count))
+        each = code.hold(least(each, ceil_div(_MOST_PREFETCHES, count)))
+        return Lookahead(weights, code.variable(end), each, strips)
 
     def panel(
         self, packed: Sequence[Array], first: Index, lookahead: Lookahead | None = None
@@ -230,7 +251,8 @@ class Contraction:
         zeros = packed[1] if self.narrow == OFFSET_BYTES else None
         risks = packed[self.arrays - 1] if self.product.has_risks else None
         kind = self.product.weight, self.lanes * self.product.depth
-        return Panel(packed[0], self.panel_start(first), *kind, zeros, first, risks, lookahead)
+        start, strips = self.panel_start(first), (self.strip, self.panel_start(self.strip))
+        return Panel(packed[0], start, *kind, zeros, first, risks, lookahead, *strips)
 
     def widening(self, vectors: int, tiles: int, room_bytes: int) -> tuple[float, bool]:
         """The cycles that widening adds to this many tiles, and whether it is onto the stack."""
@@ -265,9 +287,9 @@ class Contraction:
         """Add one tap, whose first input is at (image, chunk, row, column)."""
         code, depth = sums.code, self.product.depth
         pixel_stride = source.stride(_COLUMN) * self.window.columns.stride
-        inner_stride, vector = source.stride(_INNER), self.lanes * depth
+        inner_stride = source.stride(_INNER)
         image, first_chunk, row, column = start
-        step_size, span = sums.vectors * vector, self.run_chunks * self.padded_inner
+        step_size, span = panel.step_size(sums.vectors), self.run_chunks * self.padded_inner
         places = (divmod(step * depth, self.padded_inner) for step in range(self.product.run_steps))
         offsets = [chunk * source.stride(_CHUNK) + inner * inner_stride for chunk, inner in places]
         if self.product.hides_weights and self.steps * sums.vectors <= _MOST_UNROLLED:
@@ -275,14 +297,15 @@ class Contraction:
         for channel, count in code.pieces(self.depth, span):
             chunk = first_chunk + quotient(channel, self.padded_inner)
             inputs = code.hold(source.locate(image, chunk, row, column, 0))
-            weights = code.hold(offset + channel * (sums.vectors * self.lanes))
+            weights = code.hold(offset + channel * (step_size // depth))
             if panel.lookahead and count == span:
                 panel.lookahead.advance(code)
             for step, steps in code.pieces(count // depth, len(offsets)):
                 x = code.hold(inputs + step * (depth * inner_stride))
                 w = code.hold(weights + step * step_size)
                 run = Run(source.array, x, pixel_stride, offsets[:steps])
-                for product in self.product.variants(code, panel.risk(w) if steps > 1 else None):
+                risk = panel.risk(w, sums.vectors) if steps > 1 else None
+                for product in self.product.variants(code, risk):
                     product.multiply_run(
                         sums, run, lambda s, v: panel.load(w + s * step_size, v), pixels
                     )
@@ -299,7 +322,8 @@ class Contraction:
         (image, first, y), (width, vectors) = start, tile
         group = quotient(first, self.vectors // self.groups) if self.groups > 1 else 0
         chunk = group * (self.chunks // self.groups)
-        tap_size, panel = self.depth * vectors * self.lanes, panel or self.panel(packed, first)
+        panel = panel or self.panel(packed, first)
+        tap_size = self.depth // self.product.depth * panel.step_size(vectors)
         for x, pixels, taps in row_tiles(code, window.columns, width):
             sums = self.start(code, packed, first, pixels, vectors, ending)
             for i in live_taps(code, window.rows, y):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvm_ext.kernels.emit.code import LINE_BYTES, Array, Code
-from tvm_ext.kernels.emit.indices import Index, quotient
+from tvm_ext.kernels.emit.indices import Index, quotient, remainder
 from tvm_ext.kernels.emit.vectors import (
     Value,
     convert,
@@ -73,12 +73,14 @@ class Lookahead:
     weights: Array
     cursor: Array
     lines: Index
+    strips: tuple[int, ...] = (0,)  # where each of the panel's starts; the lines are of each
 
     def advance(self, code: Code) -> None:
         line = LINE_BYTES // np.dtype(self.weights.dtype).itemsize
         start = code.hold(self.cursor.load(0))
         for number in code.loop(self.lines, unroll=isinstance(self.lines, int)):
-            code.prefetch(self.weights, start + number * line)
+            for strip in self.strips:
+                code.prefetch(self.weights, start + strip + number * line)
         code.store(self.cursor, 0, start + self.lines * line)
 
 
@@ -94,22 +96,35 @@ class Panel:
     first: Index = 0
     risks: Array | None = None  # a flag for each vector of `array`: see `Product.risky_runs`
     lookahead: Lookahead | None = None
+    strip: int = 0  # see `Contraction.strip`
+    strip_size: int = 0
+
+    def step_size(self, vectors: int) -> int:
+        """From the offset of one step to that of the next, in a tile of this many vectors."""
+        return (self.strip or vectors) * self.width
 
     def load(self, offset: Index, vector: Index) -> Value:
         """This vector of the step at an offset."""
-        stored = self.array.load(self.start + offset + vector * self.width, self.width)
+        at = self.start + offset + vector * self.width
+        if self.strip:
+            number = self.first + vector
+            at = quotient(number, self.strip) * self.strip_size + offset
+            at += remainder(number, self.strip) * self.width
+        stored = self.array.load(at, self.width)
         if self.zeros is None:
             return widen(stored, self.dtype)
         zero = self.zeros.load((self.first + vector) * self.width, self.width)
         return convert(stored, self.dtype) - zero
 
-    def risk(self, offset: Index) -> Value | None:
+    def risk(self, offset: Index, vectors: int) -> Value | None:
         """Not zero if the run that starts at an offset must be summed step by step."""
+        offset = quotient(offset, self.strip) * vectors if self.strip else offset
         return self.risks and self.risks.load(quotient(self.start + offset, self.width))
 
     def widened(self, code: Code, room: Array, steps: int, vectors: int) -> "Panel":
         for step in code.loop(steps):
             offset = code.hold(step * (vectors * self.width))
             for vector in code.loop(vectors, unroll=True):
-                code.store(room, offset + vector * self.width, self.load(offset, vector))
+                stored = self.load(step * self.step_size(vectors) if self.strip else offset, vector)
+                code.store(room, offset + vector * self.width, stored)
         return Panel(room, 0, self.dtype, self.width, lookahead=self.lookahead)

@@ -130,9 +130,9 @@ def pack(plan: Plan, weights: np.ndarray, schedule: Schedule) -> list[np.ndarray
         return c.pack(weights, schedule.vectors)
     transform, products = matrices(schedule.winograd)[1], _products(c, schedule.winograd)
     both = np.kron(transform, transform).astype("float32")
-    packed = np.empty(products.panel_start(c.vectors), "float32")
-    for first in range(0, c.vectors, schedule.vectors):
-        panel = weights[first * c.lanes :][: schedule.vectors * c.lanes, : c.depth]
+    packed = np.empty(products.stored_size, "float32")
+    for first, count in c.stored_panels(schedule.vectors):
+        panel = c.units(weights, first, count)[:, : c.depth]
         by_tap = panel.reshape(*panel.shape[:2], 9).T.reshape(9, -1)
         room = packed[products.panel_start(first) :][: len(both) * by_tap.shape[1]]
         np.matmul(both, by_tap, out=room.reshape(len(both), -1))
@@ -194,6 +194,7 @@ class Loops:
         stored, c = self.contraction, _products(self.contraction, self.m)
         sweeps, point_size = ceil_div(self.band, self.schedule.pixels), c.depth * vectors * c.lanes
         if self.room is None:
+            point_size = c.depth * (c.strip or vectors) * c.lanes
             ahead = c.lookahead(code, packed[0], c.panel_start(first) + point_size, vectors, sweeps)
             for point in code.loop(side * side):
                 self._multiply_point(
@@ -207,7 +208,7 @@ class Loops:
                 with code.when(as_expr(row).equal(i)):
                     self._transform_weights(stored.panel(packed, first), self.room, i, vectors)
             for j in code.loop(side):
-                panel = c.panel([self.room], 0, ahead)
+                panel = replace(c, strip=0).panel([self.room], 0, ahead)
                 self._multiply_point(row * side + j, panel, j * point_size, vectors)
 
     def _multiply_point(self, point: Index, panel: Panel, offset: Index, vectors: int) -> None:
@@ -227,11 +228,13 @@ class Loops:
     def _transform_weights(self, panel: Panel, room: Array, row: int, vectors: int) -> None:
         """One row of points, as the taps of a panel."""
         code, c, m = self.code, self.contraction, self.m
-        tap_size = c.depth * vectors * c.lanes
+        tap_size, stored_step = c.depth * vectors * c.lanes, panel.step_size(vectors)
         for step in code.loop(c.steps // 9):
             for vector in code.loop(vectors):
                 offset = code.hold(step * (vectors * panel.width))
-                taps = [panel.load(offset + tap * tap_size, vector) for tap in range(9)]
+                start = code.hold(step * stored_step) if c.strip else offset
+                stored_tap = c.steps // 9 * stored_step
+                taps = [panel.load(start + tap * stored_tap, vector) for tap in range(9)]
                 columns = [code.hold(spread(m, row, taps[j::3])) for j in range(3)]
                 for j in range(m + 2):
                     at = j * tap_size + offset + vector * panel.width

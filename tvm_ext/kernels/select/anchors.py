@@ -1,7 +1,7 @@
 """Anchors: the convolutions, matrix products and pools, around which other operators are fused."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -133,9 +133,8 @@ def _convolution(node: Node, convolution: Convolution, cpu: Cpu) -> Group:
         return packed.transpose(0, 5, 1, 4, 2, 3).reshape(vectors * lanes, -1, *packed.shape[2:4])
 
     sizes = (lanes, chunks, inner, channels, vectors, groups)
-    return Contracting(
-        node, weights, Contraction(cpu.float_product(), batch, window, *sizes), moves
-    )
+    c = Contraction(cpu.float_product(), batch, window, *sizes, strip=cpu.strip)
+    return Contracting(node, weights, c, moves)
 
 
 def _pool(node: Node, pool: Pool, lanes: int) -> Group:
@@ -194,7 +193,7 @@ def _matmul(node: Node, matrices: MatrixProduct, cpu: Cpu) -> Group:
         return (matrix if matrices.transposed[1] else matrix.T)[:, :, None, None]
 
     if _has_weights(node) and right.elements == depth * units:
-        return Contracting(node, weights, c, moves, matrices)
+        return Contracting(node, weights, replace(c, strip=cpu.strip), moves, matrices)
     if node.tensor.dtype != "float32":
         raise Declined("its integer weights differ across the batch")
     return Contracting(node, None, c, moves, matrices)

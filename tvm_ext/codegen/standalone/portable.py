@@ -1,0 +1,63 @@
+"""The instruction sets that a library holds code for."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tvm
+from tvm.target import Target
+
+from tvm_ext.ir.graph import Graph, Kind
+from tvm_ext.ir.quantization import BYTE_DTYPES
+from tvm_ext.support.errors import Error
+from tvm_ext.support.target import architecture, resolve_target, triple
+
+
+class _Tier(NamedTuple):
+    name: str
+    cpu: str
+    extensions: tuple[str, ...] = ()  # these help only with products of bytes
+
+
+_TIERS = {  # the best first
+    "x86_64": (
+        _Tier("avx512vnni", "x86-64-v4", ("+avx512vnni",)),
+        _Tier("avx512", "x86-64-v4"),
+        _Tier("avxvnni", "x86-64-v3", ("+avxvnni",)),
+        _Tier("avx2", "x86-64-v3"),
+        _Tier("sse4.2", "x86-64-v2"),
+    ),
+    "aarch64": (
+        _Tier("i8mm", "generic", ("+dotprod", "+i8mm")),
+        _Tier("dotprod", "generic", ("+dotprod",)),
+        _Tier("neon", "generic"),
+    ),
+}
+
+
+def instruction_sets(
+    target: Target, cases: Sequence[tvm.IRModule], *, portable: bool
+) -> dict[str, Target]:
+    """By name, the best first. A portable library takes all but the CPU from the target."""
+    if not portable:
+        return {str(target.attrs.get("mcpu") or "generic"): target}
+    if (tiers := _TIERS.get(architecture(triple(target)))) is None:
+        raise Error(
+            f"portable libraries are for x86-64 and AArch64, not {triple(target)}. "
+            "Name the CPU in the target instead."
+        )
+    has_bytes = any(map(_has_byte_weights, cases))
+    own = {key: value for key, value in target.export().items() if key not in ("host", "features")}
+    return {
+        tier.name: resolve_target({**own, "mcpu": tier.cpu, "mattr": list(tier.extensions)})
+        for tier in tiers
+        if has_bytes or not tier.extensions
+    }
+
+
+def _has_byte_weights(mod: tvm.IRModule) -> bool:
+    return any(
+        node.tensor.dtype in BYTE_DTYPES and len(node.tensor.shape) > 1
+        if node.kind is Kind.CONSTANT
+        else (node.op or "").startswith("qnn.")
+        for node in Graph.of(mod["main"].body).nodes
+    )
