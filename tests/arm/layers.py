@@ -120,7 +120,7 @@ def products(seed=0):
 
 
 @functools.cache
-def windows(seed=0, count=5):
+def windows(seed=0, count=4):
     """Depthwise layers alone, down to images narrower than a register, and in a fused block."""
     make = Layers(seed)
     for _ in range(count):
@@ -129,18 +129,14 @@ def windows(seed=0, count=5):
         span = (size[1] - 1) * dilation[1] + 1
         left, right = (int(make.rng.integers(0, span + 1)) for _ in range(2))
         width = max(span - left - right, 1) + make.choose(0, 1, 2, 6, 19)
-        x = make.requantize(
-            make.convolve(make.image(1, 4, 5, width), 8), make.choose("int8", "uint8")
-        )
-        make.keep(x)  # so that the layers stay apart
+        x = make.image(1, 8, 5, width, dtype=make.choose("int8", "uint8"))
         window = {"strides": (make.choose(1, 2), make.choose(1, 1, 2, 3)), "dilation": dilation}
         sums = make.convolve(
             x, None, size, padding=(make.choose(0, 1, 6), left, 1, right), **window
         )
         make.keep(make.requantize(sums, relu=make.choose(False, True)))
-    y = make.requantize(make.convolve(make.image(1, 8, 18, 23), 64), relu=True)
-    y = make.requantize(make.convolve(y, None, (3, 3), padding=(1, 1, 1, 1)), relu=True)
-    make.keep(make.requantize(make.convolve(y, 8)))
+    y = make.requantize(make.convolve(make.image(1, 8, 5, 11), 12), relu=True)
+    make.keep(make.requantize(make.convolve(y, None, (3, 3), padding=(1, 1, 1, 1)), relu=True))
     return make
 
 

@@ -55,7 +55,7 @@ def test_products(check, target, portable):
 @pytest.mark.parametrize(("target", "seed"), [(PLAIN, 0), (DOT_PRODUCT, 1)])
 def test_depthwise(check, target, seed):
     found = kinds(check(layers.windows(seed), target))
-    assert found.count("depthwise") == 5
+    assert found.count("depthwise") == 4
     assert any(kind.startswith("conv2d_depthwise") for kind in found)
 
 

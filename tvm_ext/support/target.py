@@ -46,11 +46,18 @@ def resolve_target(target: Target | str | dict | None) -> Target:
         return resolved
     name = resolved.attrs.get("mcpu")
     if (listed := _listed_cpu(name, resolved.attrs.get("mtriple"))) != name:
-        fields = {key: value for key, value in resolved.export().items() if key != "host"}
-        resolved = Target({**fields, "mcpu": listed})
+        resolved = _with(resolved, "mcpu", listed)
+    # In a triple of three parts, LLVM overlooks that floats are passed in registers.
+    if triple(resolved).endswith("eabihf") and "mfloat-abi" not in resolved.attrs:
+        resolved = _with(resolved, "mfloat-abi", "hard")
     _require_signs(list(map(str, resolved.attrs.get("mattr", ()))))
     _require_baseline(resolved)
     return resolved if resolved.host else resolved.with_host(resolved)
+
+
+def _with(target: Target, option: str, value: str | None) -> Target:
+    fields = {key: given for key, given in target.export().items() if key != "host"}
+    return Target({**fields, option: value})
 
 
 def host_target() -> Target:

@@ -12,7 +12,7 @@ _OUT_OF_ORDER = "predictable-select-expensive"  # LLVM's mark of such Cortex and
 # llvm-mca's rates for the Cortex-A76's pipeline, and for smmla the Neoverse V1's. A load or a
 # scalar instruction is charged its slot of a four-wide decoder, and a loop's share is by the step.
 _COSTS = {
-    "fmla": ElementCost(2, 2, 4, 0.25, 0.25, loop_cycles=0.25, group_cycles=0),
+    "fmla": ElementCost(2, 2, 4, 0.25, 0.25, loop_cycles=0.25, group_cycles=0, steps_per_load=4),
     "sdot": ElementCost(2, 2, 2, 0.25, 0.25, loop_cycles=0.25, group_cycles=3),
     "smlal": ElementCost(1 / 4, 2, 4, 0.25, 0.75, loop_cycles=1, group_cycles=3),
     "smmla": ElementCost(8, 3, 0.5, 0.4, 0.15, loop_cycles=0.1, group_cycles=2),

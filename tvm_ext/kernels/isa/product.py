@@ -125,6 +125,10 @@ class Product:
     def sums(self, code: Code, lanes: int, pixels: int, vectors: int) -> Sums:
         return Sums(code, self.total, lanes, pixels, vectors)
 
+    def ending_registers(self, steps: int, vectors: int) -> int:
+        """To keep free for an epilogue's constants, beside a reduction of this many steps."""
+        return 0
+
     def most_pixels(self, registers: int, vectors: int) -> int:
         """The height of the tallest tile of this width."""
         # LLVM loads the inputs of a still taller tile early, and spills.

@@ -96,7 +96,10 @@ class Blocks:
         mask = sum((2**self.bits - 1) << self._shift(part) for part in range(self.step))
         shifted = words >> step * self.bits if step else words
         fields = shifted & literal(int(np.uint32(mask).view("int32")), "int32", self.lanes)
-        parts = vector_type(f"int{_WORD_BITS // self.step}", self.lanes * self.step)
+        width = _WORD_BITS // self.step
+        parts = vector_type(
+            f"{'uint' if width == self.bits else 'int'}{width}", self.lanes * self.step
+        )
         return convert(reinterpret(fields, parts), dtype)
 
     def row(

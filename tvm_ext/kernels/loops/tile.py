@@ -26,7 +26,10 @@ def tiles(
     """
     found = []
     for wide in range(1, min(vectors, 8) + 1):
-        room = min(product.most_pixels(cpu.registers, wide), MOST_PIXELS)
+        room = min(
+            product.most_pixels(cpu.registers - product.ending_registers(steps, wide), wide),
+            MOST_PIXELS,
+        )
         streamed = 4 * cpu.lanes if 4 * cpu.lanes * wide * steps > L1_BYTES else 0
         for high in even_sizes(pixels, room):
             rows = [(high, ceil_div(pixels, high))] if overlap else _cut(pixels, high)

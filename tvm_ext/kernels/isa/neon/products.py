@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 from tvm import tir
@@ -25,6 +26,7 @@ from tvm_ext.kernels.emit.vectors import (
 from tvm_ext.kernels.isa.neon.instructions import LANES, VECTOR_BYTES, Instructions
 from tvm_ext.kernels.isa.product import Loader, Product, Run, StepCost, StepLoader
 
+_LONGEST_UNROLLED = 12  # instructions for each sum
 Element = tuple[Value, int]  # a loaded vector, and where in it a pixel's inputs start
 
 
@@ -59,6 +61,7 @@ class ByElement(Product):
 
     hides_weights = True
     most_runs_per_line = 6
+    instructions_per_step: ClassVar[float] = 1  # for each sum
 
     cost: ElementCost
     run_steps: int = 4
@@ -74,6 +77,12 @@ class ByElement(Product):
         in_depth = elements // self.depth // side_by_side
         cost = replace(self.cost, pixels_per_load=side_by_side, steps_per_load=min(in_depth, steps))
         return replace(self, cost=cost)
+
+    def ending_registers(self, steps: int, vectors: int) -> int:
+        """LLVM unrolls a short reduction whole, and would rather spill its sums than constants."""
+        if steps * self.instructions_per_step > _LONGEST_UNROLLED:
+            return 0
+        return vectors + 2 if self.data == "float32" else 2 * vectors + 2
 
     def most_pixels(self, registers: int, vectors: int) -> int:
         """Sums, weights and all of a step's inputs are in registers at once."""
@@ -150,6 +159,8 @@ class Sdot(_Integers):
 
 class _Smmla(Sdot):
     """Two pixels times two outputs over eight channels, so it takes two steps at once."""
+
+    instructions_per_step = 0.5
 
     def most_pixels(self, registers: int, vectors: int) -> int:
         """Pairs of pixels are zipped from the inputs of both steps, and weights come in twos."""
@@ -233,6 +244,8 @@ class _PairedSums(Sums):
 @dataclass(frozen=True)
 class Smlal(_Integers):
     """On int16 inputs. Weights may be int8, and are then widened in registers."""
+
+    instructions_per_step = 4
 
     by_channel: bool = field(default=False, kw_only=True)  # a vector's weights are transposed
 
