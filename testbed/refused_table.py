@@ -4,21 +4,28 @@ import textwrap
 from collections.abc import Mapping
 
 import onnx
+from ai_edge_litert import schema_py_generated as tflite_schema
 
 from tvm_ext.frontend.from_onnx import operators
 from tvm_ext.frontend.from_onnx.node import AUDITED_OPSET
+from tvm_ext.frontend.from_tflite.converters import KNOWN
+from tvm_ext.frontend.from_tflite.options import names_in
 
-_ONNX_REASONS = {
+_REASONS = {
     "it works on strings or maps": """RegexFullMatch StringConcat StringNormalizer StringSplit
-        CastMap CategoryMapper DictVectorizer ZipMap""",
-    "its result's shape depends on the data": "ImageDecoder Unique",
+        CastMap CategoryMapper DictVectorizer ZipMap
+        HASHTABLE HASHTABLE_FIND HASHTABLE_IMPORT HASHTABLE_SIZE SKIP_GRAM""",
+    "its result's shape depends on the data": "ImageDecoder Unique UNIQUE",
     "it draws random numbers, and a library would repeat them at each run": """Bernoulli Multinomial
-        RandomNormal RandomNormalLike RandomUniform RandomUniformLike""",
+        RandomNormal RandomNormalLike RandomUniform RandomUniformLike
+        MULTINOMIAL RANDOM_STANDARD_NORMAL RANDOM_UNIFORM STABLEHLO_RNG_BIT_GENERATOR""",
     "it differentiates the graph": "Gradient",
     "classical machine learning that is not implemented": """FeatureVectorizer LabelEncoder
         LinearClassifier LinearRegressor OneHotEncoder SVMClassifier SVMRegressor
         TreeEnsembleClassifier TreeEnsembleRegressor""",
 }
+_REASON_OF = {op: reason for reason, ops in _REASONS.items() for op in ops.split()}
+NO_KERNEL = "LiteRT has no kernel for it either"
 _ONNX_MODES = {
     "`BatchNormalization` before set 14": "the statistics that training saves",
     "`ConvTranspose`": "more than three spatial axes",
@@ -31,19 +38,39 @@ _ONNX_MODES = {
     "`TreeEnsemble`": "a `post_transform`",
     "ONNX Runtime's attention": "packed batches, quantized or sliding caches, beam search's inputs",
 }
+_TFLITE_MODES = {
+    "any operator": "blockwise quantization; an option or a field of a newer schema",
+    "`BIDIRECTIONAL_SEQUENCE_RNN`": "hybrid and time-major, where LiteRT repeats the sequence",
+    "`FULLY_CONNECTED`": "shuffled weights",
+    "`IF`, `STABLEHLO_CASE`": "branches that the data choose, if they differ in shape or assign",
+    "`LSH_PROJECTION`": "rows other than one to seven 32-bit values",
+    "`LSTM`": "int8 with 8-bit gates",
+    "`SEGMENT_SUM`": "segments that are not constant",
+    "`WHILE`": "a number of steps that the data set",
+}
 
 
 def refused_by_onnx() -> dict[str, str]:
     """Asks the importer about each operator of the standard. One without a reason is an error."""
-    reasons = {op: reason for reason, ops in _ONNX_REASONS.items() for op in ops.split()}
     refused = {}
     for schema in onnx.defs.get_all_schemas_with_history():
         found = operators.find(schema.domain, schema.name, {schema.domain: schema.since_version})
         is_defined_only = not isinstance(found, str) and found.converter is None
-        is_refused = isinstance(found, str) or (is_defined_only and schema.name in reasons)
+        is_refused = isinstance(found, str) or (is_defined_only and schema.name in _REASON_OF)
         if is_refused and schema.since_version <= AUDITED_OPSET:
-            refused[".".join(filter(None, (schema.domain, schema.name)))] = reasons[schema.name]
+            refused[".".join(filter(None, (schema.domain, schema.name)))] = _REASON_OF[schema.name]
     return refused
+
+
+def refused_by_tflite() -> dict[str, str]:
+    builtins = set(names_in(tflite_schema.BuiltinOperator).values())
+    refused = builtins - KNOWN - {"CUSTOM", "PLACEHOLDER_FOR_GREATER_OP_CODES"}
+    return {name: _REASON_OF.get(name, NO_KERNEL) for name in refused}
+
+
+def _forms(modes: Mapping[str, str]) -> str:
+    rows = [f"| {op} | {mode} |" for op, mode in modes.items()]
+    return "\n".join(["| Operator | Refused form |", "|---|---|", *rows])
 
 
 def _table(refused: Mapping[str, str]) -> str:
@@ -55,16 +82,18 @@ def _table(refused: Mapping[str, str]) -> str:
 
 
 def _onnx() -> str:
-    modes = [f"| {op} | {mode} |" for op, mode in _ONNX_MODES.items()]
     others = (
         "Of `com.microsoft`, only [the listed operators](onnx.md#optimised-files) are read. That "
         "leaves out those for GPUs alone, and those that generate text, such as `BeamSearch`."
     )
-    table = "\n".join(["| Operator | Refused form |", "|---|---|", *modes])
-    return "\n\n".join([_table(refused_by_onnx()), textwrap.fill(others, 100), table])
+    return "\n\n".join([_table(refused_by_onnx()), textwrap.fill(others, 100), _forms(_ONNX_MODES)])
 
 
-FORMATS = {"ONNX": _onnx}
+def _tflite() -> str:
+    return "\n\n".join([_table(refused_by_tflite()), _forms(_TFLITE_MODES)])
+
+
+FORMATS = {"ONNX": _onnx, "TFLite": _tflite}
 
 
 def page() -> str:

@@ -35,7 +35,7 @@ CASES = [
     Case("GELU x : Gelu", atol=2e-7),
     Case("LEAKY_RELU x : leaky"),
     *(Case(f"{name.upper()} a b : {name}") for name in ("Add", "Mul", "Sub")),
-    *each("# a b", "BITWISE_XOR LOGICAL_AND LOGICAL_OR PRELU SQUARED_DIFFERENCE"),
+    *each("# a b", "ATAN2 BITWISE_XOR LOGICAL_AND LOGICAL_OR PRELU SQUARED_DIFFERENCE"),
     Case("ADD_N a b", numpy=lambda a, b, **_: a + b),  # LiteRT clamps an infinity
     Case("POW a b", kinds="f"),
     Case("DIV a d : Div"),
@@ -52,8 +52,8 @@ CASES = [
     Case("MEAN rows axis : Reducer", numpy=exact_mean),
     Case("REDUCE_MAX rows axis : Reducer", any_zero=True, numpy=lambda rows, **_: rows.max(1)),
     Case("REDUCE_MIN rows axis : Reducer", any_zero=True, numpy=lambda rows, **_: rows.min(1)),
-    Case("ARG_MAX rows axis : position", kinds="i"),
-    Case("ARG_MIN rows axis : least", kinds="i"),
+    Case("ARG_MAX rows axis : position"),
+    Case("ARG_MIN rows axis : least"),
     Case("CUMSUM rows axis : Cumsum", any_zero=True),
     Case("TOPK_V2 rows three", kinds="i"),  # its order is undefined once a NaN is there
     Case("SOFTMAX rows : beta"),

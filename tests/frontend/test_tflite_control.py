@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import tvm_ext
-from tests.frontend.tflite_files import Writer, assert_matches_litert
+from tests.frontend.tflite_files import Writer, assert_matches_litert, compiled
+from tests.frontend.tflite_models import body
 from tests.support import calls
 from tvm_ext.checking.peers import run_litert
 from tvm_ext.cli.arguments import parse
@@ -73,6 +74,22 @@ def test_an_untaken_branch_does_not_trap(a, b, guard, tmp_path):
     assert_matches_litert(m.save(tmp_path), inputs=[np.int32(a), np.int32(b), np.array([guard])])
 
 
+def case(m):
+    operands = [m.input((), "int32"), m.input(()), m.input(())]
+    numbers = [body(m, name) for name in ("ADD", "MUL", "MAXIMUM")]
+    m.op("STABLEHLO_CASE", operands, options="StablehloCase", branchSubgraphIndices=numbers)
+
+
+def test_a_case_out_of_range_takes_the_last_branch(tmp_path):
+    case(m := Writer())
+    executor = compiled(m.save(tmp_path))
+    for index, expected in [(0, 7), (1, 12), (2, 4), (-1, 4), (9, 4)]:
+        executor.run(
+            t0=np.array(index, "int32"), t1=np.array(3, "float32"), t2=np.array(4, "float32")
+        )
+        assert executor.get_output(0).numpy() == expected
+
+
 def loop(m, counter=None):
     x = m.input((2, 3))
     with m.callee() as condition:
@@ -92,8 +109,8 @@ def loop(m, counter=None):
 
 
 def variables(m, carries_state=False):
-    def handle(name):
-        m.op("VAR_HANDLE", [], "resource", options="VarHandle", container="", sharedName=name)
+    def handle(name, container=""):
+        m.op("VAR_HANDLE", [], "resource", None, "VarHandle", container=container, sharedName=name)
         return m.graph.outputs.pop()
 
     with m.callee() as initializer:
@@ -102,9 +119,9 @@ def variables(m, carries_state=False):
     weight = m.op("READ_VARIABLE", [handle("weight")])
     m.graph.tensors[weight].shape = [2, 3]
     total = m.op("ADD", [m.input((2, 3)), weight], options="Add")
-    scratch = handle("weight" if carries_state else "scratch")
-    m.op("ASSIGN_VARIABLE", [scratch, total], [])
-    m.op("READ_VARIABLE", [scratch])
+    for scratch in handle("weight" if carries_state else "scratch"), handle("weight", "other"):
+        m.op("ASSIGN_VARIABLE", [scratch, total], [])
+        m.op("READ_VARIABLE", [scratch])
 
 
 def test_loops_calls_and_variables(tmp_path):

@@ -150,6 +150,14 @@ def gather_nd(x: Tensor, indices: Tensor, batches: int = 0) -> Tensor:
     return emit(relay.take, x.reshape(-1, *x.shape[indexed:]), positions, axis=0)
 
 
+def argwhere(x: Tensor) -> Tensor:
+    """A row of coordinates for each value that is not zero. Their number is known at run time."""
+    x = x if x.rank else x.reshape(1)
+    if x.array is not None:
+        return Tensor.of(np.argwhere(x.array), "int64")
+    return emit(relay.argwhere, x.astype("bool")).astype("int64")
+
+
 def one_hot(indices: Tensor, depth: int, axis: int, on: Tensor, off: Tensor) -> Tensor:
     spread = unsqueeze(indices, [axis])
     return where(spread.equals(indices.like(arange(depth)).along(axis, spread)), on, off)

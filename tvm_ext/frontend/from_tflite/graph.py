@@ -10,7 +10,14 @@ from tvm_ext.frontend.building import function, layer, model_inputs
 from tvm_ext.frontend.errors import refuse_operators
 from tvm_ext.frontend.fixing import Fixed
 from tvm_ext.frontend.from_tflite import hybrid, scales
-from tvm_ext.frontend.from_tflite.converters import CONTROL, QUANTIZED, REAL, SELECTING
+from tvm_ext.frontend.from_tflite.converters import (
+    COMPLEX,
+    CONTROL,
+    KNOWN,
+    QUANTIZED,
+    REAL,
+    SELECTING,
+)
 from tvm_ext.frontend.from_tflite.source import SourceKeeper
 from tvm_ext.frontend.from_tflite.storage import Model, Operator, Slot, Subgraph
 from tvm_ext.frontend.from_tflite.variables import Variables
@@ -56,6 +63,9 @@ class _Walk:
         self._nesting -= 1
         return results
 
+    def operators(self, subgraph: int) -> list[str]:
+        return self._model.subgraph(subgraph).operator_names
+
     def through(self, graph: Subgraph, inputs: Sequence[Tensor]) -> list[Tensor]:
         self._layers += len(graph.operator_names)
         if self._layers > limits.LAYERS:
@@ -87,8 +97,7 @@ class _Walk:
 
 
 def _refuse_unknown(graph: Subgraph) -> None:
-    known = CONTROL | REAL | SELECTING
-    refuse_operators(name for name in graph.operator_names if name not in known)
+    refuse_operators(name for name in graph.operator_names if name not in KNOWN)
 
 
 def _written(op: Operator, results: Sequence[Tensor]) -> Sequence[Slot]:
@@ -116,11 +125,18 @@ def _stored(slot: Slot) -> Tensor:
 
 
 def _apply(op: Operator, inputs: list[Tensor | None]) -> Sequence[Tensor]:
+    if any(slot and slot.dtype == "complex64" for slot in (*op.inputs, *op.outputs)):
+        if op.name in COMPLEX:
+            return _listed(COMPLEX[op.name](op, *inputs))
+        if op.name not in SELECTING:
+            raise Unsupported("complex numbers are not supported here")
     has_scales = any(slot and slot.quantization for slot in (*op.inputs, *op.outputs))
     if has_scales and op.name in QUANTIZED and (result := QUANTIZED[op.name](op, *inputs)):
         return _listed(result)
     if op.name in SELECTING:
         return _listed(SELECTING[op.name](op, *inputs))
+    if op.name not in REAL:
+        raise Unsupported("these types of operands are not supported")
     reals = [
         scales.dequantize(x, slot) if x and slot and slot.quantization else x
         for x, slot in zip(inputs, op.inputs, strict=True)

@@ -14,6 +14,7 @@ from tvm_ext.support.errors import Unsupported
 RESTATED = frozenset(
     (
         *("DepthMultiplier", "Num", "NumSplits", "ValuesCount", "ValidateIndices"),
+        "DiagonalRecurrentTensors",
         *("InDataType", "OutDataType", "OutputType", "OutType"),
         *("IndicesAreSorted", "UniqueIndices"),  # promises that only allow a faster kernel
         # A composite's decomposition is its whole meaning.
@@ -31,9 +32,22 @@ def names_in(enumeration: type) -> dict[int, str]:
     return {code: name for name, code in vars(enumeration).items() if isinstance(code, int)}
 
 
+class _CaseOptions(tflite.ReshapeOptions):
+    """Newer than our accessors. It is laid out as its base is: one vector of integers."""
+
+    BranchSubgraphIndices = tflite.ReshapeOptions.NewShape
+    BranchSubgraphIndicesAsNumpy = tflite.ReshapeOptions.NewShapeAsNumpy
+
+
 _UNIONS = {
-    union: names_in(getattr(tflite, union)) for union in ("BuiltinOptions", "BuiltinOptions2")
+    union: {
+        code: getattr(tflite, name)
+        for code, name in names_in(getattr(tflite, union)).items()
+        if code
+    }
+    for union in ("BuiltinOptions", "BuiltinOptions2")
 }
+_UNIONS["BuiltinOptions2"].setdefault(23, _CaseOptions)
 
 
 class Options:
@@ -42,8 +56,8 @@ class Options:
         self.read: set[str] = set()
         for union, kinds in _UNIONS.items():
             kind, table = getattr(operator, f"{union}Type")(), getattr(operator, union)()
-            if kind and kind in kinds and table is not None:
-                self._table = getattr(tflite, kinds[kind])()
+            if kind in kinds and table is not None:
+                self._table = kinds[kind]()
                 self._table.Init(table.Bytes, table.Pos)
 
     def get(self, name: str, default: Any) -> Any:
@@ -51,7 +65,7 @@ class Options:
         return _field(self._table, name) if hasattr(self._table, name) else default
 
     def refuse_unread(self) -> None:
-        if self._table is None:
+        if self._table is None or isinstance(self._table, _CaseOptions):
             return
         refuse_newer_fields(self._table, "it has an option")
         for name, default in _defaults(self._table.__class__).items():

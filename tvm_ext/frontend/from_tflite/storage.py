@@ -14,9 +14,10 @@ from tvm_ext.frontend.from_tflite.options import Options, names_in, refuse_newer
 from tvm_ext.ir.builder import supported
 from tvm_ext.support.errors import Error, Unsupported
 
-_OPERATORS = names_in(tflite.BuiltinOperator)
+# Those that are numbered here are newer than the `tflite` package.
+_OPERATORS = names_in(tflite.BuiltinOperator) | {209: "STABLEHLO_CASE"}
 _DTYPES = {code: name.lower() for code, name in names_in(tflite.TensorType).items()}
-_DTYPES |= {19: "int2", 20: "uint4"}  # newer than the `tflite` package
+_DTYPES |= {19: "int2", 20: "uint4"}
 _PACKED = {"int2": ("int8", 2), "int4": ("int8", 4), "uint4": ("uint8", 4)}  # widened, and bits
 # A complex number is the bits of its two parts, so operators that move values need not know.
 _HELD_AS = {"complex64": "uint64", "resource": "int32"}

@@ -16,6 +16,8 @@ REAL: dict[str, Converter] = {}
 SELECTING: dict[str, Converter] = {}
 # On the stored integers, with LiteRT's arithmetic. None leaves the operator to the other tables.
 QUANTIZED: dict[str, Converter] = {}
+# For operators that meet complex numbers, and do more than move them.
+COMPLEX: dict[str, Converter] = {}
 # `convert(op, walk, *inputs)`: these run subgraphs or use variables, and return a sequence.
 CONTROL: dict[str, Converter] = {}
 
@@ -26,6 +28,8 @@ class Walk(Protocol):
     variables: Variables
 
     def run(self, subgraph: int, inputs: Sequence[Tensor]) -> list[Tensor]: ...
+
+    def operators(self, subgraph: int) -> list[str]: ...
 
 
 def converts(table: dict[str, Converter], *names: str) -> Callable[[_Function], _Function]:

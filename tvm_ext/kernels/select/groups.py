@@ -72,10 +72,11 @@ class Groups:
                 if side in inside or side in self.claimed or not _is_wide(side):
                     continue
                 chain = [side, *self.feeders(side, _is_wide)]
+                if not (inside.issuperset(side.users) and all(map(_is_wide, chain))):
+                    continue
                 leaves = {source for node in chain for source in node.inputs} - {*chain}
                 read = [leaf.tensor.dtype for leaf in leaves if leaf.kind is not Kind.CONSTANT]
-                is_own = inside.issuperset(side.users) and all(map(_is_wide, chain))
-                if is_own and read and {*read} <= {*BYTE_DTYPES} and leaves.isdisjoint(inside):
+                if read and {*read} <= {*BYTE_DTYPES} and leaves.isdisjoint(inside):
                     sides += chain
         return sides
 

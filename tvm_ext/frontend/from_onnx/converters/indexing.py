@@ -110,9 +110,7 @@ def one_hot(node: Node, indices: Tensor, depth: Tensor, values: Tensor) -> Tenso
 
 @converts("NonZero")
 def non_zero(node: Node, x: Tensor) -> Tensor:
-    if x.array is not None and x.rank:
-        return Tensor.of(np.argwhere(x.array).T, "int64")
-    return emit(relay.argwhere, x if x.rank else x.reshape(1)).transpose(1, 0).astype("int64")
+    return arrays.argwhere(x).transpose(1, 0)
 
 
 @converts("Compress")

@@ -126,6 +126,25 @@ def l2_normalization(op: Operator, x: Tensor) -> Tensor:
     return scales.fused(op, x / elementwise("maximum", length, 1e-6))
 
 
+@converts(REAL, "LOCAL_RESPONSE_NORMALIZATION")
+def local_response_normalization(op: Operator, x: Tensor) -> Tensor:
+    size = 2 * min(op.option("Radius"), x.shape[-1]) + 1
+    alpha = op.option("Alpha") * size  # which Relay divides by the size
+    return emit(relay.nn.lrn, x, size, x.axis(-1), op.option("Bias"), alpha, op.option("Beta"))
+
+
+@converts(REAL, "ATAN2")
+def angle(op: Operator, y: Tensor, x: Tensor) -> Tensor:
+    def is_negative(t: Tensor) -> Tensor:  # as -0.0 is
+        return where(t.equals(0), t.like(1) / t, t) < 0
+
+    rise, run = abs(y), abs(x)
+    slope = where(rise.equals(run), (run > 0).astype(x.dtype), rise / run)  # 0/0 and inf/inf
+    first = elementwise("atan", slope)
+    upper = where(is_negative(x), np.pi - first, first)
+    return where(is_negative(y), upper * -1, upper)
+
+
 @converts(REAL, "GELU")
 def gelu(op: Operator, x: Tensor) -> Tensor:
     return arrays.gelu(x, approximate=bool(op.option("Approximate")))
@@ -164,6 +183,8 @@ def reduced_axes(x: Tensor, axes: Tensor) -> list[int]:
 @converts(SELECTING, "ARG_MAX", "ARG_MIN")
 def arg_extreme(op: Operator, x: Tensor, axis: Tensor) -> Tensor:
     find = relay.argmax if op.name == "ARG_MAX" else relay.argmin
+    if x.is_float:  # LiteRT passes over a NaN
+        x = where(elementwise("isnan", x), x.like(-np.inf if find is relay.argmax else np.inf), x)
     return emit(find, x, x.axis(axis.value.item())).astype(op.outputs[0].dtype)
 
 

@@ -12,20 +12,33 @@ from tvm_ext.support.errors import Unsupported
 
 @converts(CONTROL, "IF")
 def if_(op: Operator, walk: Walk, condition: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
-    """A condition that depends on the data selects between the results of both branches.
+    branches = op.option("ElseSubgraphIndex"), op.option("ThenSubgraphIndex")
+    return _chosen(walk, branches, condition.astype("int32"), inputs)
+
+
+@converts(CONTROL, "STABLEHLO_CASE")
+def case(op: Operator, walk: Walk, index: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+    return _chosen(walk, op.option("BranchSubgraphIndices", ()), index, inputs)
+
+
+def _chosen(
+    walk: Walk, branches: Sequence[int], index: Tensor, inputs: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """An index out of range takes the last. One that depends on the data selects among all.
 
     So no converter may emit what can trap: divisors and indices are made safe first.
     """
-    branches = op.option("ThenSubgraphIndex"), op.option("ElseSubgraphIndex")
-    if condition.array is not None:
-        return walk.run(branches[0 if condition.array.item() else 1], inputs)
-    assignments = walk.variables.assignments
-    pairs = list(zip(*(walk.run(branch, inputs) for branch in branches), strict=True))
+    if index.array is not None:
+        return walk.run(dict(enumerate(branches)).get(index.array.item(), branches[-1]), inputs)
+    assignments, results = walk.variables.assignments, walk.run(branches[-1], inputs)
+    for number, branch in enumerate(branches[:-1]):
+        pairs = list(zip(walk.run(branch, inputs), results, strict=True))
+        if any(a.shape != b.shape for a, b in pairs):
+            raise Unsupported("branches whose results differ in shape are not supported")
+        results = [a if a is b else where(index.reshape().equals(number), a, b) for a, b in pairs]
     if walk.variables.assignments != assignments:
         raise Unsupported("a branch that assigns a variable is not supported")
-    if any(a.shape != b.shape for a, b in pairs):
-        raise Unsupported("branches whose results differ in shape are not supported")
-    return [a if a is b else where(condition.reshape(), a, b) for a, b in pairs]
+    return results
 
 
 @converts(CONTROL, "WHILE")

@@ -9,6 +9,7 @@ from tvm import relay
 
 from tvm_ext.frontend import arrays
 from tvm_ext.frontend.convolutions import (
+    convolve,
     convolve_transposed,
     sliding_attrs,
     stated_window,
@@ -22,14 +23,16 @@ from tvm_ext.ir.builder import (
     elementwise,
     emit,
 )
+from tvm_ext.ir.quantized_arrays import as_stored
 from tvm_ext.ir.windows import Axis, Window
 from tvm_ext.support.errors import Error, Unsupported
 
 
 def window_of(op: Operator, sizes: tuple[int, ...], kernel: tuple[int, ...]) -> Window:
-    strides = op.option("StrideH"), op.option("StrideW")
-    dilations = op.option("DilationHFactor", 1), op.option("DilationWFactor", 1)
-    window = stated_window(sizes, kernel, strides, dilations, (0, 0, 0, 0))
+    axes = "DHW"[-len(sizes) :]
+    strides = [op.option(f"Stride{axis}") for axis in axes]
+    dilations = [op.option(f"Dilation{axis}Factor", 1) for axis in axes]
+    window = stated_window(sizes, kernel, strides, dilations, [0, 0] * len(axes))
     return Window(map(Axis.same, window)) if op.option("Padding") == tflite.Padding.SAME else window
 
 
@@ -60,7 +63,25 @@ def convolution(op: Operator, x: Tensor, weight: Tensor, bias: Tensor | None = N
         per_channel = op.name != "CONV_2D" or np.ptp(op.operand(1).scale) > 0
         x = hybrid.snapped(x, symmetric=not per_channel)
     weight, attrs = convolution_operands(op, x, weight)
-    return scales.fused(op, with_bias(emit(relay.nn.conv2d, x, weight, **attrs), bias, 3))
+    return scales.fused(
+        op, with_bias(emit(relay.nn.conv2d, x, as_stored(weight, x), **attrs), bias, 3)
+    )
+
+
+@converts(REAL, "CONV_3D")
+def convolution_3d(op: Operator, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    window = window_of(op, x.shape[1:-1], weight.shape[:3])
+    y = convolve(x.moveaxis(4, 1), weight.transpose(4, 3, 0, 1, 2), window, 1).moveaxis(1, 4)
+    return scales.fused(op, with_bias(y, bias, 4))
+
+
+@converts(REAL, "CONV_3D_TRANSPOSE")
+def transpose_convolution_3d(
+    op: Operator, shape: Tensor, weight: Tensor, x: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    forward = window_of(op, tuple(shape.ints()[1:-1]), weight.shape[:3])
+    y = convolve_transposed(x.moveaxis(4, 1), weight.transpose(4, 3, 0, 1, 2), forward)
+    return scales.fused(op, with_bias(y.moveaxis(1, 4), bias, 4))
 
 
 @converts(REAL, "FULLY_CONNECTED")

@@ -22,11 +22,13 @@ from tvm_ext.support.errors import Error
 converts_plainly(
     SELECTING,
     {
+        "BROADCAST_ARGS": lambda a, b: a.like(np.broadcast_shapes(a.ints(), b.ints())),
         "BROADCAST_TO": lambda x, shape: arrays.broadcast(x, shape.ints()),
         "DENSIFY": lambda x: x,  # sparse tensors are dense once they are read
         "EXPAND_DIMS": lambda x, axis: arrays.unsqueeze(x, axis.ints()),
         "FILL": lambda shape, value: arrays.broadcast(value.reshape(), shape.ints()),
         "GATHER_ND": lambda x, indices: arrays.gather_nd(x, indices),
+        "RANK": lambda x: Tensor.of(x.rank, "int32"),
         "REVERSE_V2": lambda x, axes: x.flip(*axes.ints()),
         "TILE": lambda x, repeats: arrays.tile(x, repeats.ints()),
         "TRANSPOSE": lambda x, order: x.transpose(*order.ints()),
@@ -156,24 +158,6 @@ def strided_slice(op: Operator, x: Tensor, begin: Tensor, end: Tensor, strides: 
         kept[at : at + 1] = [slice(None)] * (x.rank - len(kept) + 1)
     slices = [part if isinstance(part, slice) else slice(part, part + 1 or None) for part in kept]
     return x.sliced(dict(enumerate(slices))).reshape(*shape)
-
-
-@converts(SELECTING, "GATHER")
-def gather(op: Operator, x: Tensor, indices: Tensor) -> Tensor:
-    axis, batches = x.axis(op.option("Axis")), op.option("BatchDims")
-    if not batches:
-        return arrays.take(x, indices, axis)
-    batches += indices.rank * (batches < 0)
-    if not 0 <= batches <= axis or x.shape[:batches] != indices.shape[:batches]:
-        raise Error(f"the first {batches} axes of {x.shape} and {indices.shape} are no batches")
-    return emit(relay.take, x, indices, axis=axis, batch_dims=batches)
-
-
-@converts(SELECTING, "EMBEDDING_LOOKUP")
-def embedding_lookup(op: Operator, indices: Tensor, table: Tensor) -> Tensor:
-    if op.operand(1).quantization and not table.is_float and op.outputs[0].dtype == "float32":
-        table = scales.dequantize(table, op.operand(1))
-    return arrays.take(table, indices, 0)
 
 
 @converts(SELECTING, "SELECT", "SELECT_V2")
