@@ -10,6 +10,8 @@ from tvm import tir
 from tvm_ext.codegen.bodies import Body, transform
 from tvm_ext.kernels import Cpu
 from tvm_ext.memory.program import ALIGNMENT
+from tvm_ext.support.microcontrollers import is_cortex_m
+from tvm_ext.support.target import triple
 
 _BODIES_PER_MODULE = 6
 _MOST_MODULES = 8
@@ -47,6 +49,10 @@ def compile_bodies(
 
 def _tuned(target: tvm.target.Target) -> tvm.target.Target:
     """With the heuristics that our kernels count on. The user's features come later, and win."""
+    if is_cortex_m(target):  # which has only Thumb; TVM warns of that name in every module
+        return tvm.target.Target(
+            {**target.export(), "mtriple": triple(target).replace("thumb", "arm", 1)}
+        )
     cpu = Cpu.of(target)
     if cpu is None or not cpu.llvm_tuning:
         return target

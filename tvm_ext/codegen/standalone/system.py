@@ -60,6 +60,7 @@ def _cortex_m(target: Target) -> System:
         ),
         libraries=(),
         code_flags=(
+            f"--mtriple={triple(target)}",
             *("--relocation-model=static", f"--float-abi={abi}", "--stack-size-section"),
             *("--function-sections", "--data-sections"),
         ),

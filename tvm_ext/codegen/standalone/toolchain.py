@@ -32,6 +32,8 @@ def link(compiler: Sequence[str], system: System, objects: Sequence[Path], libra
     """An archive of objects, or a shared library of objects and archives."""
     if library.suffix == ".a":
         run_llvm("ar", "rcsD", library, *objects)
+        if system.is_bare:  # newlib lacks this note, and ld warns if only some objects have it
+            run_llvm("objcopy", "--remove-section=.note.GNU-stack", library)
         return
     # Symbolic, so that two libraries of one name in a process do not call each other.
     flags = ("-shared", "-Wl,--as-needed,-Bsymbolic,-z,defs,-z,noexecstack,-z,now")
