@@ -15,9 +15,11 @@ from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, with_body
 from tvm_ext.ir.kept import Kept
 from tvm_ext.ir.kernel_call import left_to_tvm, reason_for_tvm
 from tvm_ext.ir.mutator import rewrite
+from tvm_ext.ir.operators import Family, family_of
 from tvm_ext.ir.passes import rewrite_functions, typed
 from tvm_ext.memory.program import ALIGNMENT
 
+_MOST_PIECES = 16  # of one kernel that joins
 _NOT_SELECTED = "SelectKernels is off, by disabled_pass or an opt_level below 2"
 _SEALED = "the module has it inside a primitive or composite function"
 
@@ -113,7 +115,24 @@ def _prepare(
     if is_join(call) and call.inputs[0].kind is Kind.TUPLE and _has_aligned_pieces(call):
         stop = relay.annotation.stop_fusion
         return stop(call.with_inputs([relay.Tuple([stop(piece) for piece in inputs[0].fields])]))
+    if family_of(call) is Family.JOIN and call.inputs[0].kind is Kind.TUPLE:
+        return _in_groups(call, list(inputs[0].fields))
     return None
+
+
+def _in_groups(join: Node, pieces: list[relay.Expr]) -> relay.Expr | None:
+    """A wide join as a tree of narrow ones. LLVM's time grows with the square of a kernel's."""
+    if len(pieces) <= _MOST_PIECES:
+        return None
+    call = join.expr  # on the first level it may be a stack
+    while len(pieces) > 1:
+        groups = (pieces[at : at + _MOST_PIECES] for at in range(0, len(pieces), _MOST_PIECES))
+        joins = (
+            relay.Call(call.op, [relay.Tuple(g)], call.attrs, None, join.expr.span) for g in groups
+        )
+        pieces = list(map(relay.annotation.stop_fusion, joins))
+        call = relay.concatenate(pieces, join.attrs["axis"])
+    return pieces[0]
 
 
 def _has_aligned_pieces(join: Node) -> bool:
