@@ -69,8 +69,16 @@ def test_mutations(make, count, tmp_path):
     assert 0 < int(last.removeprefix("loaded ")) < count
 
 
+def test_a_path_too_long_is_refused_before_any_layer_is_converted(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "DEPTH", 10)
+    chain = " ".join(f"x{i + 1} = Relu(x{i})" for i in reversed(range(11)))
+    path = write(tmp_path, f"g (float[4] y) => (x11) {{ x0 = Transpose<perm=[7]>(y) {chain} }}")
+    with pytest.raises(tvm_ext.Error, match=r'"x10": the graph is over 10 operators deep'):
+        tvm_ext.load(path)
+
+
 def test_a_graph_too_deep_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "DEPTH", 10)
-    chain = " ".join(f"x{i + 1} = Relu(x{i})" for i in range(11))
-    with pytest.raises(tvm_ext.Error, match=r'"x11": the graph is over 10 operators deep'):
-        tvm_ext.load(write(tmp_path, f"g (float[4] x0) => (x11) {{ {chain} }}"))
+    chain = " ".join(f"x{i + 1} = Softsign(x{i})" for i in range(4))  # three operators each
+    with pytest.raises(tvm_ext.Error, match=r'"x4.*": the graph is over 10 operators deep'):
+        tvm_ext.load(write(tmp_path, f"g (float[4] x0) => (x4) {{ {chain} }}"))

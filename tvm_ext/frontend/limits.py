@@ -1,7 +1,7 @@
 """How large a model may be. Damaged files claim absurd sizes; these bounds refuse them early."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from tvm_ext.ir.builder import Tensor
 from tvm_ext.ir.graph import DYNAMIC
@@ -35,7 +35,21 @@ def check_shape(dims: Sequence[int], *, elements: int = ELEMENTS) -> None:
 def check_tensor(tensor: Tensor) -> None:
     check_shape([1 if extent == DYNAMIC else extent for extent in tensor.dims])
     if tensor.depth > DEPTH:
-        raise Unsupported(f"the graph is over {DEPTH:,} operators deep, too deep for TVM")
+        raise Unsupported(_too_deep())
+
+
+def check_paths(layers: Iterable[tuple[str, Iterable[Hashable], Iterable[Hashable]]]) -> None:
+    """Takes each layer's name, operands and results, in order. Converting would take far longer."""
+    depths: dict[Hashable, int] = {}
+    for name, operands, results in layers:
+        depth = 1 + max((depths.get(operand, 0) for operand in operands if operand), default=0)
+        if depth > DEPTH:
+            raise Unsupported(f'layer "{name}": {_too_deep()}')
+        depths.update(dict.fromkeys(results, depth))
+
+
+def _too_deep() -> str:
+    return f"the graph is over {DEPTH:,} operators deep, too deep for TVM"
 
 
 def steps(count: int) -> range:

@@ -95,7 +95,10 @@ class _Importer:
         self._layers += len(nodes)
         if self._layers > limits.LAYERS:
             raise Unsupported(f"the model unfolds into over {limits.LAYERS:,} layers")
-        for proto in _in_order(nodes):
+        nodes = list(_in_order(nodes))
+        if len(nodes) > limits.DEPTH:
+            limits.check_paths((functions.layer_name(n), n.input, n.output) for n in nodes)
+        for proto in nodes:
             with layer(functions.layer_name(proto), proto.op_type):
                 results = self._run_node(proto, scope, opsets, nesting)
                 if any(proto.output[len(results) :]):

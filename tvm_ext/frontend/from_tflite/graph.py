@@ -77,9 +77,11 @@ class _Walk:
                 values[slot] = _stored(slot)
             return values[slot]
 
-        for op in map(hybrid.with_signed_weights, graph.operators()):
+        operators = graph.operators()
+        limits.check_paths((_layer_name(op), op.inputs, op.outputs) for op in operators)
+        for op in map(hybrid.with_signed_weights, operators):
             number = self._sources.next_number()
-            with layer(op.outputs[0].name if op.outputs else op.name, op.name, number):
+            with layer(_layer_name(op), op.name, number):
                 operands = [value(slot) if slot else None for slot in op.inputs]
                 values |= self._sources.keep(number, op, operands, self._layer(op, operands))
         results = [value(slot) for slot in graph.outputs]
@@ -94,6 +96,10 @@ class _Walk:
             if result.dtype != slot.held_as:
                 raise Unsupported(f"a {slot.dtype} result from these operands is not supported")
         return written
+
+
+def _layer_name(op: Operator) -> str:
+    return op.outputs[0].name if op.outputs else op.name
 
 
 def _refuse_unknown(graph: Subgraph) -> None:

@@ -67,7 +67,8 @@ def _decoded(offsets: Tensor, anchors: Tensor, options: dict) -> Tensor:
     def pair(x: Tensor, start: int) -> Tensor:
         return x.sliced({1: slice(start, start + 2)}).astype("float64")
 
-    units, sizes = np.float32([options[f"{name}_scale"] for name in "yxhw"]), pair(anchors, 2)
+    units = np.array([options[f"{name}_scale"] for name in "yxhw"], "float32")
+    sizes = pair(anchors, 2)
     centres = (pair(offsets, 0) / units[:2] * sizes + pair(anchors, 0)).astype("float32")
     halves = (elementwise("exp", pair(offsets, 2) / units[2:]) * (sizes * 0.5)).astype("float32")
     return arrays.concatenate([centres - halves, centres + halves], 1)
