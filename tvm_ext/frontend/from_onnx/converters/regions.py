@@ -109,7 +109,7 @@ def _spans(axis: _Bins, ratio: int) -> list[_Span]:
     first = unfused(axis.starts + (axis.length - length) * 0.5)
     last = unfused(first + length)
     excess = elementwise("ceil", last - first) - axis.samples
-    return [(first, last - excess * (abs(first) + length) * 2**-22)]
+    return [(first, last - excess * elementwise("maximum", -first, last) * 2**-22)]
 
 
 def _largest(x: Tensor, images: Tensor, rows: _Bins, columns: _Bins, ratio: int) -> Tensor:
