@@ -4,5 +4,5 @@
 use_environment dev
 # Without its dependencies, which would bring its telemetry package.
 pip install --quiet --disable-pip-version-check --no-deps openvino
-pip install --quiet --disable-pip-version-check onnx-ir # for ONNX Runtime's 4-bit quantizer
+pip install --quiet --disable-pip-version-check onnx-ir sympy # for ONNX Runtime's 4-bit quantizer and its optimiser
 python -m benchmarks.latency.run "$@"

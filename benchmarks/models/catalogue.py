@@ -10,6 +10,7 @@ from testbed.shared_files import ROOT, SHARED
 
 CACHE = ROOT / "benchmarks" / ".cache"
 FLOAT, TRANSFORMERS, INT8, QUANTIZED = "Float CNNs", "Transformers", "int8", "Quantized ONNX"
+OPTIMISED = "Optimised ONNX"
 _TOKENS = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (1, 128))
 
 
@@ -18,8 +19,8 @@ class Model:
     file: str
     group: str
     shapes: dict[str, tuple[int, int]] = field(default_factory=dict)
-    original: str = ""  # the float model that this one was quantized from
-    recipe: str = ""  # how, in `quantize.py`, unless its publisher did that
+    original: str = ""  # the float model that this one was made from
+    recipe: str = ""  # how, in `quantize.py` or `optimise.py`, unless its publisher did that
 
     @property
     def name(self) -> str:
@@ -48,6 +49,8 @@ MODELS = {
         Model("mp_face_detection_short_range.tflite", FLOAT),
         Model("deit_tiny.onnx", TRANSFORMERS),
         Model("minilm.onnx", TRANSFORMERS, _TOKENS),
+        Model("minilm_extended.onnx", OPTIMISED, _TOKENS, original="minilm", recipe="extended"),
+        Model("minilm_bert.onnx", OPTIMISED, _TOKENS, original="minilm", recipe="bert"),
         Model("tiny_kws_int8.tflite", INT8),
         Model("tiny_vww_int8.tflite", INT8),
         Model("tiny_resnet_int8.tflite", INT8),
@@ -76,10 +79,12 @@ def obtain(models: list[Model]) -> list[Model]:
         subprocess.check_call([python, "-m", "benchmarks.models.export", CACHE, *missing], cwd=ROOT)
     for model in absent.values():
         if model.recipe:
-            from benchmarks.models.quantize import RECIPES
+            from benchmarks.models import optimise, quantize
 
             partial = model.path.with_suffix(".partial")
-            RECIPES[model.recipe](MODELS[model.original].path, partial)
+            (quantize.RECIPES | optimise.RECIPES)[model.recipe](
+                MODELS[model.original].path, partial
+            )
             partial.replace(model.path)
     for model in models:
         if not model.path.exists():
