@@ -28,7 +28,7 @@ def compile_bodies(
 ) -> list[tvm.runtime.Module]:
     """LLVM modules that hold each body once, beside its callers."""
     if not bodies:
-        return [tvm.get_global_func("codegen.LLVMModuleCreate")(str(target), "empty_module")]
+        return [empty_module(str(target))]
     target = _tuned(target)
     # LLVM's command-line options are global, and a system library registers one module.
     alone = "cl-opt" in target.attrs or ("system-lib" in runtime and runtime["system-lib"])
@@ -39,12 +39,21 @@ def compile_bodies(
             return tvm.get_global_func("target.build.llvm")(mod, target)
 
     # Passes run here, under the caller's context; only LLVM runs on other threads.
-    with ThreadPoolExecutor(min(count, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(workers(count)) as pool:
         jobs = []
         for index in range(count):
             mod = _module(bodies[index::count], callers, target)
             jobs.append(pool.submit(optimize, mod.with_attr("runtime", runtime)))
         return [job.result() for job in jobs]
+
+
+def empty_module(target: str) -> tvm.runtime.Module:
+    return tvm.get_global_func("codegen.LLVMModuleCreate")(target, "empty_module")
+
+
+def workers(jobs: int) -> int:
+    """The threads on which LLVM runs."""
+    return min(jobs, os.cpu_count() or 1)
 
 
 def _tuned(target: tvm.target.Target) -> tvm.target.Target:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
+from typing import Any
 
 import tvm
 from tvm import relay
@@ -16,6 +17,7 @@ from tvm.target import Target
 from tvm_ext.codegen.bodies import Body
 from tvm_ext.codegen.description import Description
 from tvm_ext.codegen.graph_executor.entry_points import compile_entries
+from tvm_ext.codegen.graph_executor.exporting import export_factory
 from tvm_ext.codegen.graph_executor.graph_json import ExecutorGraph
 from tvm_ext.codegen.graph_executor.regions import compile_regions
 from tvm_ext.codegen.stamp import VERSION, Stamp
@@ -46,6 +48,11 @@ class Factory(GraphExecutorFactoryModule):
     @lib.setter
     def lib(self, module: tvm.runtime.Module) -> None:
         self.code, self.compile_as_one, self._as_one = module, None, None
+
+    def export_library(
+        self, file_name: Any, fcompile: Any = None, addons: Any = None, **kwargs: Any
+    ) -> Any:
+        return export_factory(self.module, file_name, fcompile=fcompile, addons=addons, **kwargs)
 
 
 def code_of(factory: GraphExecutorFactoryModule) -> tvm.runtime.Module:
