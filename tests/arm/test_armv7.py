@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
+from tvm import relay
 from tvm.target import Target
 
 import tvm_ext
 from tests.arm import layers
 from tests.arm.standalone import armv7
-from tests.support import shared
+from tests.support import module, shared
 from tvm_ext.checking.comparison import assert_close
 from tvm_ext.checking.inputs import random_inputs
 from tvm_ext.checking.peers import run_peer
@@ -37,6 +38,16 @@ def test_real_models_match_litert(name, tmp_path):
     _, expected = run_peer(model, inputs)
     actual = armv7("cortex-a7").build(mod, tmp_path)(inputs, expected)
     assert_close(expected, actual, rtol=1e-4, atol=1e-6)
+
+
+def test_calls_into_libgcc_and_libm_pass_floats_where_they_expect_them(tmp_path):
+    x = relay.var("x", shape=(5,), dtype="int64")
+    real = relay.cast(x, "float32")
+    mod = module(relay.Tuple([relay.sin(real), relay.cast(real * relay.const(3.0), "int64")]))
+    values = np.array([0, -7, 100, 2**33, -(2**40)])
+    expected = [np.sin(values.astype("float32")), 3 * values]
+    actual = armv7("cortex-a7").build(mod, tmp_path)({"x": values}, expected)
+    assert_close(expected, actual, rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def find_compiler(
     debian = debian.replace("linux-linux", "linux-gnu")
     is_bare = is_cortex_m(target.host or target)
     debian = "arm-none-eabi" if is_bare else debian
-    for prefix in (machine, debian):
+    for prefix in (machine, machine.replace("-unknown-", "-"), debian):
         for driver in drivers:
             if found := shutil.which(f"{prefix}-{driver}"):
                 return [found]

@@ -47,9 +47,9 @@ def resolve_target(target: Target | str | dict | None) -> Target:
     name = resolved.attrs.get("mcpu")
     if (listed := _listed_cpu(name, resolved.attrs.get("mtriple"))) != name:
         resolved = _with(resolved, "mcpu", listed)
-    # In a triple of three parts, LLVM overlooks that floats are passed in registers.
-    if triple(resolved).endswith("eabihf") and "mfloat-abi" not in resolved.attrs:
-        resolved = _with(resolved, "mfloat-abi", "hard")
+    # TVM hands a triple on as it is, and LLVM looks for Arm's ABI in the fourth part only.
+    if re.fullmatch(r"[^-]+-[^-]+-[a-z]*eabi(hf)?", machine := triple(resolved)):
+        resolved = _with(resolved, "mtriple", machine.replace("-", "-unknown-", 1))
     _require_signs(list(map(str, resolved.attrs.get("mattr", ()))))
     _require_baseline(resolved)
     return resolved if resolved.host else resolved.with_host(resolved)
