@@ -11,7 +11,7 @@ EXTRAS = {
 EXTRAS["all"] = [requirement for group in EXTRAS.values() for requirement in group]
 EXTRAS["dev"] = [
     *EXTRAS["all"],
-    *("huggingface_hub", "tokenizers"),
+    *("huggingface_hub", "tokenizers>=1; python_version >= '3.11'"),
     *("build", "import-linter", "mypy", "ruff"),
     *("ipykernel", "matplotlib", "nbclient", "nbformat", "psutil", "pytest", "pytest-xdist"),
 ]
