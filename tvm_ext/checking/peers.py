@@ -1,7 +1,9 @@
 """A model file's own runtime as its reference: ONNX Runtime or LiteRT."""
 
 import os
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,28 +18,48 @@ _LITERT_KERNELS = ("BUILTIN_REF", "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "BUILTIN"
 _ORT_LEVELS = ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_ALL")
 
 
-def run_peer(
-    path: Path, inputs: Arrays, signature: str | None = None, *, tuned: int = 0
-) -> tuple[str, list[np.ndarray]]:
-    """The name of the runtime for this file's format, and its outputs.
+class Peer:
+    """The runtime for a file's format. Its plainest session stays open between runs."""
 
-    `tuned` is one of `TUNINGS`: 0 for plain arithmetic, up to 2 for what the runtime's users get.
-    """
-    found = identify(content := path.read_bytes())
-    if found is Format.TFLITE:
-        return LITERT, run_litert(content, inputs, _LITERT_KERNELS[tuned], signature)
-    if found is Format.ONNX:
-        return "ONNX Runtime", run_onnx_runtime(path, inputs, _ORT_LEVELS[tuned])
-    raise Error(f"{path}: only ONNX and TFLite models have a runtime of their own.")
+    def __init__(self, path: Path, signature: str | None = None) -> None:
+        self._path, self._signature = path, signature
+        self._format = identify(path.read_bytes())
+        self.name = LITERT if self._format is Format.TFLITE else "ONNX Runtime"
+
+    def run(self, inputs: Arrays, tuned: int = 0) -> list[np.ndarray]:
+        """`tuned` is one of `TUNINGS`: 0 for plain arithmetic, up to 2 for what users get."""
+        if self._format is Format.TFLITE:
+            content = self._path.read_bytes()
+            return run_litert(content, inputs, _LITERT_KERNELS[tuned], self._signature)
+        if self._format is not Format.ONNX:
+            raise Error(f"{self._path}: only ONNX and TFLite models have a runtime of their own.")
+        return _outputs(_session(self._path, tuned) if tuned else self._plain_session, inputs)
+
+    @cached_property
+    def _plain_session(self) -> Any:
+        return _session(self._path, 0)
 
 
-def run_onnx_runtime(path: Path, inputs: Arrays, level: str = _ORT_LEVELS[0]) -> list[np.ndarray]:
+def run_peer(path: Path, inputs: Arrays) -> tuple[str, list[np.ndarray]]:
+    """The name of the runtime for this file's format, and its outputs in plain arithmetic."""
+    peer = Peer(path)
+    return peer.name, peer.run(inputs)
+
+
+def run_onnx_runtime(path: Path, inputs: Arrays) -> list[np.ndarray]:
+    return _outputs(_session(path, 0), inputs)
+
+
+def _session(path: Path, tuned: int) -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     ort = import_extra("onnxruntime", extra="peers", purpose="Running an ONNX model as it is")
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
-    session = ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, _ORT_LEVELS[tuned])
+    return ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+
+
+def _outputs(session: Any, inputs: Arrays) -> list[np.ndarray]:
     return [np.asarray(output) for output in session.run(None, dict(inputs))]
 
 

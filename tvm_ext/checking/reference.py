@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Mapping
 from functools import cached_property, partial
-from pathlib import Path
 
 import numpy as np
 import tvm
@@ -16,14 +15,16 @@ from tvm_ext.checking.comparison import (
     largest_error,
     reordering,
 )
-from tvm_ext.checking.peers import LITERT, TUNINGS, run_peer
+from tvm_ext.checking.peers import LITERT, TUNINGS, Peer
 from tvm_ext.checking.unoptimised import evaluate
+from tvm_ext.ir.fixed_inputs import models_inputs
 from tvm_ext.ir.graph import Graph, Kind
 from tvm_ext.ir.quantization import Arithmetic, arithmetic_of
 
 # Where floats are rounded to 8 bits, a last bit moves a value by a step, and later layers see it.
 _ROUNDED_TOLERANCE = 5e-2
-_NUDGE_ULPS = 4  # about the error of one of our sums or polynomials
+# A tenth of what floats may differ by. It tips the ties that a sound build tips, as of an ArgMax.
+_NUDGE = 1e-4
 _UNOPTIMISED = "unoptimised TVM"
 Inputs = Mapping[str, np.ndarray]
 
@@ -31,16 +32,20 @@ Inputs = Mapping[str, np.ndarray]
 class Reference:
     """What a model gives on these inputs. Raises `Error` if nothing can run it."""
 
-    def __init__(
-        self, mod: tvm.IRModule, path: Path, inputs: Inputs, signature: str | None = None
-    ) -> None:
-        self._mod, self._inputs = mod, inputs
-        self._peer = partial(run_peer, path, signature=signature)
+    def __init__(self, mod: tvm.IRModule, peer: Peer, inputs: Inputs) -> None:
+        self._mod, self._peer, self._inputs = mod, peer, inputs
         self.spread = 0.0  # among the references, if a judgement needed more than one
-        try:
-            self.name, self.outputs = self._peer(inputs)
-        except Exception:  # not installed, or it lacks an operator
-            self.name, self.outputs = _UNOPTIMISED, evaluate(mod, inputs)
+        self._tuning: int | None = None
+        for tuned in TUNINGS:
+            with contextlib.suppress(Exception):  # not installed, or it lacks an operator
+                self.name, self.outputs, self._tuning = peer.name, self._run(inputs, tuned), tuned
+                return
+        self.name, self.outputs = _UNOPTIMISED, self._run(inputs, None)
+
+    def _run(self, inputs: Inputs, tuned: int | None) -> Outputs:
+        if tuned is None:
+            return evaluate(self._mod, inputs)
+        return self._peer.run(models_inputs(self._mod["main"], inputs), tuned)
 
     def judge(self, outputs: Outputs) -> float:
         """The largest error of a sound build, as a share of the largest value; else `Mismatch`."""
@@ -55,7 +60,8 @@ class Reference:
                 if not difference(run, outputs, tolerance):
                     return largest_error(run, outputs)
             runs = [self.outputs]
-        runs += self._nudged
+        if rounds or arithmetic_of(self._mod["main"]) is not Arithmetic.LITERT:
+            runs += self._nudged
         self.spread = max(largest_error(self.outputs, run) for run in runs)
         if len(outputs) == len(self.outputs) and all(
             any(not difference([want], [got], tolerance) for want in references)
@@ -70,9 +76,9 @@ class Reference:
     def _tuned(self) -> list[Outputs]:
         """The outputs of the runtime's faster kernels."""
         runs: list[Outputs] = []
-        for tuned in TUNINGS[1:] if self.name != _UNOPTIMISED else ():
+        for tuned in () if self._tuning is None else TUNINGS[self._tuning + 1 :]:
             with contextlib.suppress(Exception):  # these kernels refuse the model
-                runs.append(self._peer(self._inputs, tuned=tuned)[1])
+                runs.append(self._run(self._inputs, tuned))
         return [run for run in runs if _types(run) == _types(self.outputs)]
 
     @cached_property
@@ -81,12 +87,11 @@ class Reference:
         rng, nudged = np.random.default_rng(0), {}
         for name, x in self._inputs.items():
             if x.dtype.kind == "f":
-                steps = rng.uniform(-_NUDGE_ULPS, _NUDGE_ULPS, x.shape)
-                nudged[name] = np.asarray(x * (1 + steps * np.finfo(x.dtype).eps), x.dtype)
+                share = max(_NUDGE, float(np.finfo(x.dtype).eps))
+                nudged[name] = np.asarray(x * rng.uniform(1 - share, 1 + share, x.shape), x.dtype)
         if not nudged:
             return []
-        inputs = {**self._inputs, **nudged}
-        run = evaluate(self._mod, inputs) if self.name == _UNOPTIMISED else self._peer(inputs)[1]
+        run = self._run({**self._inputs, **nudged}, self._tuning)
         return [run] if _types(run) == _types(self.outputs) else []
 
 
