@@ -9,7 +9,7 @@ from tvm_ext.kernels.emit.code import Array, Code
 from tvm_ext.kernels.emit.formula import SIMPLE, TRANSCENDENTAL, Formula
 from tvm_ext.kernels.emit.indices import as_expr
 from tvm_ext.kernels.emit.places import Place
-from tvm_ext.kernels.emit.rescaling import RESCALE, SATURATE
+from tvm_ext.kernels.emit.rescaling import FLOOR, RESCALE, SATURATE
 from tvm_ext.kernels.emit.steps import ANCHOR, LITERAL, LOAD, SIZE, Step, analyse
 from tvm_ext.kernels.emit.vectors import Value, convert, element_type, literal, splat
 from tvm_ext.kernels.isa.cpu import Cpu
@@ -26,9 +26,6 @@ class Arguments:
     def finish(self, formula: Formula, place: Place, anchor: Value | None = None) -> None:
         place.store(self.code, self.result, self.value(formula, place, anchor))
 
-    def as_run(self, formula: Formula) -> Formula:
-        return formula.shortened() if self.cpu.takes_shortcuts else formula
-
     def value(
         self, formula: Formula, place: Place, anchor: Value | None = None, *,
         reduced: Mapping[int, Value] | None = None, result: int = -1, dtype: str | None = None,
@@ -37,7 +34,7 @@ class Arguments:
 
         `reduced` has the values of the reduce steps.
         """
-        steps, result = self.as_run(formula).steps, result % len(formula.steps)
+        steps, result = formula.shortened().steps, result % len(formula.steps)
         uses = Counter([result])
         for number in range(result, -1, -1):
             if uses[number] and steps[number].op != REDUCE:
@@ -77,7 +74,7 @@ class Arguments:
             else values[a]
             for a in step.arguments
         ]
-        if step.op in (RESCALE, SATURATE):
+        if step.op in (FLOOR, RESCALE, SATURATE):
             return self.cpu.shortcut(self.code, step, arguments)
         if step.op in TRANSCENDENTAL:
             return TRANSCENDENTAL[step.op](self.code, *arguments)

@@ -1,7 +1,7 @@
 """An elementwise computation as plain data, and what its steps do to vectors."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from tvm import tir
 
@@ -64,6 +64,19 @@ _RECORDED = {"exp_of_negative": "exp", "sigmoid_denominator": "sigmoid"}
 class Formula:
     steps: tuple[Step, ...]  # the last one is the result
     shortcuts: tuple[tuple[int, Step], ...] = ()  # each may take the place of the step so numbered
+    spelled: tuple[str, ...] = ()  # the model's operators, if the steps compute them another way
+
+    @staticmethod
+    def of(steps: Sequence[Step], result: int) -> "Formula":
+        """The steps that a result needs."""
+        live = {result}
+        for number in range(result, -1, -1):
+            live.update(steps[number].arguments if number in live else ())
+        renumbered = {old: new for new, old in enumerate(sorted(live))}
+        kept = [steps[old] for old in renumbered]
+        return Formula(
+            tuple(replace(s, arguments=tuple(renumbered[a] for a in s.arguments)) for s in kept)
+        )
 
     def shortened(self) -> "Formula":
         """With its shortcuts taken. The steps that they bypass remain, so numbers stay valid."""
@@ -120,4 +133,5 @@ class Formula:
     @property
     def operators(self) -> list[str]:
         """What is computed, as tuning records name it."""
-        return sorted(_RECORDED.get(step.op, step.op) for step in self.steps if step.arguments)
+        ops = self.spelled or (step.op for step in self.steps if step.arguments)
+        return sorted(_RECORDED.get(op, op) for op in ops)

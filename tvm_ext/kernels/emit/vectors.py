@@ -1,8 +1,10 @@
 """TIR values of any number of lanes."""
 
+import functools
 from collections.abc import Sequence
 from typing import TypeAlias
 
+import tvm
 from tvm import tir
 
 Value: TypeAlias = tir.PrimExpr
@@ -41,7 +43,12 @@ def reinterpret(value: Value, dtype: str) -> Value:
 def pick(vectors: Sequence[Value], lanes: Sequence[int]) -> Value:
     """These lanes of the vectors laid end to end."""
     copies = -(-len(lanes) // sum(map(lanes_of, vectors)))  # TVM's result is no longer than these
-    return tir.Shuffle(list(vectors) * copies, [tir.IntImm("int32", int(lane)) for lane in lanes])
+    return tir.Shuffle(list(vectors) * copies, _lane_numbers(tuple(map(int, lanes))))
+
+
+@functools.lru_cache(maxsize=1024)
+def _lane_numbers(lanes: tuple[int, ...]) -> tvm.ir.Array:
+    return tvm.runtime.convert([tir.IntImm("int32", lane) for lane in lanes])
 
 
 def joined(vectors: Sequence[Value]) -> Value:

@@ -27,11 +27,12 @@ class Cpu(abc.ABC):
     family: ClassVar[str]  # LLVM's name for the architecture
     known_features: ClassVar[tuple[str, ...]]  # those that change our code
     byte_pixels: ClassVar[int] = 1  # whose vectors are narrowed to 8 bits and moved as one
-    starts_from_bias: ClassVar[bool] = False  # whether sums do, instead of adding it at the end
-    takes_shortcuts: ClassVar[bool] = False  # whether it has a `shortcut` for each of a formula's
+    starts_from_bias: ClassVar[tuple[str, ...]] = ()  # these sums do; others add it at the end
+    saturates_midway: ClassVar[bool] = False  # whether that pays for bytes that are widened again
     llvm_tuning: ClassVar[tuple[str, ...]] = ()  # features that only steer LLVM's heuristics
     counter: ClassVar[str] = INDEX  # the dtype that loops count in
     unrolled_cost: ClassVar[int] = UNROLLED_EPILOGUE_COST  # of the longest epilogue to unroll
+    unrolled_byte_cost: ClassVar[int] = 0  # the same for one that handles bytes, if that is more
 
     features: tuple[str, ...]
     lanes: int  # float32 values in a vector
@@ -84,8 +85,13 @@ class Cpu(abc.ABC):
         """The fastest step. The caller checks that one in float32 is exact."""
         return Depthwise()
 
+    @property
+    def shortcuts(self) -> tuple[str, ...]:
+        """The steps of `emit.rescaling` that it has instructions for."""
+        return ()
+
     def shortcut(self, code: Code, step: Step, arguments: Sequence[Value]) -> Value:
-        """A step of `emit.rescaling`."""
+        """One of those steps."""
         raise NotImplementedError(f"{self.family} takes no shortcuts")
 
     def narrowed(

@@ -197,13 +197,13 @@ class ElementwiseMatcher(Matcher):
             whole = math.prod(reduction.shape)
             if elements not in (whole, whole // reduction.count):
                 continue
-            operands, collapses = Operands(self.groups.stored), elements != whole
+            operands, collapses = Operands(self.groups.stored, self.cpu), elements != whole
             moves = (reduction.spreading,) if collapses else ()
             formula = operands.formula(root, members, moves=moves, reduction=reduction)
             if root not in operands.nodes and any(step.op == REDUCE for step in formula.steps):
                 kept = moved(whole // reduction.count, [reduction.spreading])
                 return Fused(Elementwise(self.cpu, whole, formula, kept, collapses), operands)
-        operands = Operands(self.groups.stored)
+        operands = Operands(self.groups.stored, self.cpu)
         formula = operands.formula(root, members)
         view = formula.plain_load[1] if formula.plain_load else None
         if root in operands.nodes:

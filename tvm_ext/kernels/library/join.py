@@ -70,7 +70,7 @@ class JoinMatcher(Matcher):
             raise Declined(f"{node.tensor.dtype} has no kernel of ours")
         if len(holder.inputs) > _MOST_PIECES:
             raise Declined(f"it joins over {_MOST_PIECES} tensors")
-        operands = Operands(self.groups.stored)
+        operands = Operands(self.groups.stored, self.cpu)
         members = [] if plain else self.groups.feeders(holder)
         pieces = tuple((x.shape[axis], operands.formula(x, members)) for x in holder.inputs)
         operands.computed[node] = None

@@ -28,7 +28,7 @@ class Ending:
         self.arguments, self.shape, self.formula = arguments, shape, formula
         self.together = cpu.byte_pixels if formula.has_bytes else 1
         self.bias: Formula | None = None
-        if total and cpu.starts_from_bias:
+        if total and total in cpu.starts_from_bias:
             self._take_bias(total)
 
     def _take_bias(self, total: str) -> None:
@@ -56,8 +56,8 @@ class Ending:
         self, sums: Sums, vectors: range | None = None
     ) -> Iterator[tuple[Index, Index, Value]]:
         """(pixel, vector, sum), where a sum may be that of several pixels."""
-        cost = self.arguments.as_run(self.formula).cost
-        unrolled = cost <= self.arguments.cpu.unrolled_cost
+        cpu, cost = self.arguments.cpu, self.formula.shortened().cost
+        unrolled = cost <= max(cpu.unrolled_cost, cpu.unrolled_byte_cost * (self.together > 1))
         return sums.drain(0 if unrolled else cost, vectors, together=self.together)
 
     def value(self, position: Position, total: Value, dtype: str) -> Value:

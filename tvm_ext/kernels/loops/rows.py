@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tvm_ext.ir.sizes import is_free
 from tvm_ext.kernels.emit.code import Code
-from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, greatest, least, quotient
+from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, least, quotient
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,8 @@ def assign_kernels(
             needed.update(found.operands.nodes if isinstance(found, Fused) else node.inputs)
             if node.op is None and isinstance(found, str) and found:  # a part speaks for its split
                 groups.declined.setdefault(node.inputs[0], found)
-    return dict(reversed(assigned.items()))
+    made = needed - assigned.keys()  # constants that a formula derived from the graph's
+    return dict.fromkeys(made, "") | dict(reversed(assigned.items()))
 
 
 def _first_that_fits(matchers: Sequence[Matcher], node: Node) -> Fused | str:

@@ -5,17 +5,20 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from tvm import relay
 
-from tvm_ext.ir.graph import Kind, Node
+from tvm_ext.ir.graph import Graph, Kind, Node, constant
 from tvm_ext.ir.index_map import Broadcasting, Moves, Shape, View, moved
 from tvm_ext.ir.operators import TABLE, Family, data_of, family_of, input_shape, read_moves
 from tvm_ext.ir.operators.axes import Reduction
 from tvm_ext.ir.operators.table import COMPARISONS
 from tvm_ext.ir.sizes import is_free
 from tvm_ext.kernels.emit.formula import Formula
+from tvm_ext.kernels.emit.rescaling import FLOOR
 from tvm_ext.kernels.emit.steps import ANCHOR, LITERAL, LOAD, SIZE, Step
+from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.select.fusible import DTYPES, NO_STRIDES, fusible_reduction
-from tvm_ext.kernels.select.rescalings import with_shortcuts
+from tvm_ext.kernels.select.rescalings import Reach, in_floats, with_shortcuts
 
 MOST_MEMBERS = 64  # of one formula; also bounds the recursion below
 
@@ -29,6 +32,7 @@ class Operands:
     """What the formulas of one kernel read, and the nodes that they compute."""
 
     stored: Collection[Node] = ()  # moves that another kernel makes, so none looks through them
+    cpu: Cpu | None = None  # whose shortcuts the formulas take
     nodes: list[Node] = field(default_factory=list)
     formulas: list[Formula] = field(default_factory=list)
     computed: dict[Node, None] = field(default_factory=dict)
@@ -42,12 +46,34 @@ class Operands:
         anchor: Node | None = None,
         reduction: Reduction | None = None,
         through_moves: bool = True,
+        reach: Reach | None = None,
     ) -> Formula:
         """`root` after `moves`. Members are computed in the formula; all else is loaded."""
-        writer = _Writer(self, members, anchor, reduction, through_moves)
-        formula = with_shortcuts(writer.finish(writer.term(root, moves, 0)), self._constant)
+        writer, known = _Writer(self, members, anchor, reduction, through_moves), len(self.nodes)
+        formula = Formula.of(writer.steps, writer.term(root, moves, 0))
+        if self.cpu and FLOOR in self.cpu.shortcuts:
+            changed = in_floats(formula, self._constant, self._added, reach)
+            formula = self._without_unread(changed, known) if changed else formula
+        if self.cpu:
+            formula = with_shortcuts(formula, self._constant, self.cpu)
         self.formulas.append(formula)
         return formula
+
+    def _added(self, values: np.ndarray) -> int:
+        expr = constant(values)
+        relay.transform.InferTypeLocal(expr)
+        self.nodes.append(Graph(expr).result)
+        return len(self.nodes) - 1
+
+    def _without_unread(self, formula: Formula, start: int) -> Formula:
+        """Forget those operands from `start` on that the formula does not load."""
+        kept = sorted({*range(start), *(number for number, _ in formula.loads)})
+        self.nodes[:] = [self.nodes[number] for number in kept]
+        steps = (
+            replace(s, detail=(kept.index(s.detail[0]), s.detail[1])) if s.op == LOAD else s
+            for s in formula.steps
+        )
+        return replace(formula, steps=tuple(steps))
 
     def _constant(self, operand: int) -> np.ndarray | None:
         node = self.nodes[operand]
@@ -102,16 +128,6 @@ class _Writer:
             return self(SIZE, dtype=dtype, detail=value)
         with np.errstate(over="ignore"):
             return self(LITERAL, dtype=dtype, detail=np.array(value).astype(dtype).tobytes())
-
-    def finish(self, result: int) -> Formula:
-        live = {result}
-        for number in range(result, -1, -1):
-            live.update(self.steps[number].arguments if number in live else ())
-        renumbered = {old: new for new, old in enumerate(sorted(live))}
-        kept = [self.steps[old] for old in renumbered]
-        return Formula(
-            tuple(replace(s, arguments=tuple(renumbered[a] for a in s.arguments)) for s in kept)
-        )
 
     def term(self, node: Node, moves: Moves, depth: int) -> int:
         view = moved(node.tensor.elements, moves)

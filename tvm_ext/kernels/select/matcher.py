@@ -1,10 +1,15 @@
 """What a kernel's file needs to find its operators in a graph."""
 
 import abc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
 
 from tvm_ext.ir.graph import Node, TensorType
+from tvm_ext.ir.index_map import Broadcasting, View, moved
+from tvm_ext.ir.passes import is_disabled
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.isa.product import Product
 from tvm_ext.kernels.kernel import Kernel
@@ -14,6 +19,7 @@ from tvm_ext.kernels.select.anchors import Contracting, Group, Weights, factor_m
 from tvm_ext.kernels.select.formulas import Declined, Operands, stored_value
 from tvm_ext.kernels.select.groups import Groups, widening
 
+NARROWING = "NarrowWeights"  # in `disabled_pass`, this keeps the weights of float layers float32
 CHEAP_STEPS = 3  # of an input formula that is evaluated for each tap
 
 
@@ -51,17 +57,19 @@ class Draft:
     """The formulas of one kernel that is built around anchors."""
 
     def __init__(self, groups: Groups) -> None:
-        self.groups, self.operands = groups, Operands(groups.stored)
+        self.groups, self.operands = groups, Operands(groups.stored, groups.cpu)
+        self._inputs: dict[Node, Formula] = {}  # by anchor
 
     def input(self, group: Group, *, plain: bool = False) -> Formula:
         """A `plain` input is read from memory, and at most widened."""
         members = widening(group.node) if plain else self.groups.prologue(group)
         self.operands.computed[group.node] = None
-        if not isinstance(group, Contracting):
-            return self.operands.formula(group.node.inputs[0], members, through_moves=False)
-        return self.operands.formula(
-            group.node.inputs[0], members, moves=group.moves, through_moves=not plain
+        moves, through = (group.moves, not plain) if isinstance(group, Contracting) else ((), False)
+        data = self.operands.formula(
+            group.node.inputs[0], members, moves=moves, through_moves=through
         )
+        self._inputs[group.node] = data
+        return data
 
     def factor(self, group: Group, position: int, members: list[Node], depth_last: bool) -> Formula:
         """A factor of a matrix product, as (batch, side, depth) or (batch, depth, side)."""
@@ -70,13 +78,29 @@ class Draft:
         return self.operands.formula(group.node.inputs[position], members, moves=moves)
 
     def epilogue(self, group: Group) -> Formula:
-        return self.operands.formula(group.exit, group.epilogue, anchor=group.node)
+        return self._after(group, group.exit, group.epilogue)
 
     def between(self, first: Group, second: Group) -> Formula:
         """The second group's input, from the sums of the first."""
         self.operands.computed[second.node] = None
         members = [*first.epilogue, *widening(second.node)]
-        return self.operands.formula(second.node.inputs[0], members, anchor=first.node)
+        self._inputs[second.node] = self._after(first, second.node.inputs[0], members)
+        return self._inputs[second.node]
+
+    def _after(self, group: Group, root: Node, members: Sequence[Node]) -> Formula:
+        reach = partial(self._reach, group.node)
+        return self.operands.formula(root, members, anchor=group.node, reach=reach)
+
+    def _reach(self, anchor: Node, view: View) -> np.ndarray | None:
+        """How large an integer convolution's sums can be, for a constant of its channels."""
+        shape, data = anchor.tensor.shape, self._inputs.get(anchor)
+        if data is None or len(shape) != 5 or len(anchor.inputs) != 2:
+            return None
+        channels = (1, shape[1], 1, 1, shape[4])
+        if view != moved(shape[1] * shape[4], [Broadcasting(channels, shape)]):
+            return None
+        sizes = np.abs(anchor.inputs[1].value.astype("int32")).sum(axis=(1, 2, 3, 4), dtype="int64")
+        return sizes.reshape(-1) * max(map(abs, data.bounds()))
 
     def contraction(self, group: Contracting, data: Formula) -> Contraction:
         """The group's contraction, with the fastest product that is exact for this input."""
@@ -86,6 +110,8 @@ class Draft:
         if group.weights is None:
             return c
         weights, halves = group.weights(), self.groups.cpu.widens_float16
+        if c.product.weight == "float32" and (is_disabled(NARROWING) or _is_untrained(weights)):
+            return c.holding(weights, "float32")
         return c.holding(weights, narrowest(weights, c.product.weight, halves=halves))
 
     def _integer_product(self, group: Contracting, data: Formula) -> Product:
@@ -100,3 +126,9 @@ class Draft:
         """The kernel gets the weights of these groups, in this order."""
         weights = tuple((g.node.inputs[1], g.weights) for g in groups if g and g.weights)
         return Fused(kernel, self.operands, weights)
+
+
+def _is_untrained(weights: np.ndarray) -> bool:
+    """Zeros, ones or an identity. `load_params` may bring trained weights for the same kernel."""
+    parts = weights.flat[:256], weights
+    return all(((part == 0) | (part == 1)).all() for part in parts)

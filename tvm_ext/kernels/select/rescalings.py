@@ -7,49 +7,147 @@ The nudge holds both roundings' halves and the zero point, which only its values
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from tvm_ext.ir.index_map import View
 from tvm_ext.ir.quantization import BYTE_DTYPES
 from tvm_ext.kernels.emit.formula import Formula
-from tvm_ext.kernels.emit.rescaling import RESCALE, SATURATE, Rescaling
-from tvm_ext.kernels.emit.steps import LITERAL, LOAD, Bounds, Step, analyse
+from tvm_ext.kernels.emit.rescaling import FLOOR, RESCALE, SATURATE, Rescaling, Saturation
+from tvm_ext.kernels.emit.steps import ANCHOR, LITERAL, LOAD, Bounds, Step, analyse
+from tvm_ext.kernels.isa.cpu import Cpu
+from tvm_ext.kernels.select.float_rescalings import Lanes, float_factors
 
 Constants = Callable[[int], np.ndarray | None]  # an operand's values, if they are known
+Reach = Callable[[View], np.ndarray | None]  # bounds |anchor| for each element of such a constant
+_ZERO: tuple[np.ndarray, View | None] = np.array([0]), None
+_WIDENING = ("cast", "add", "subtract")
 
 
-def with_shortcuts(formula: Formula, constants: Constants) -> Formula:
+def with_shortcuts(formula: Formula, constants: Constants, cpu: Cpu) -> Formula:
     """The formula, with a single step offered for each requantization. It gives the same bits."""
     reader, shortcuts = _Reader(formula.steps, constants), []
+    rescales, midway = RESCALE in cpu.shortcuts, cpu.saturates_midway
     needed = {len(formula.steps) - 1}
     for number, step in reversed(list(enumerate(formula.steps))):
-        if number in needed:
-            shortcut = reader.saturation(number) or reader.rescaling(number, None)
+        if number in needed and SATURATE in cpu.shortcuts:
+            shortcut = (
+                reader.saturation(number, rescales) if midway or reader.ends(number) else None
+            )
+            if not shortcut and rescales and (found := reader.rescaling(number, None)):
+                shortcut = found.step
             shortcuts += [(number, shortcut)] if shortcut else []
             needed.update((shortcut or step).arguments)
     return replace(formula, shortcuts=tuple(shortcuts))
+
+
+def in_floats(
+    formula: Formula, constants: Constants, add: Callable[[np.ndarray], int], reach: Reach | None
+) -> Formula | None:
+    """The formula with its requantizations to 8 bits in float32; None if none can be. Same bits.
+
+    `add` makes an operand of some values.
+    """
+    reader, steps, moved = _Reader(formula.steps, constants), list[Step](), list[int]()
+
+    def step(op: str, dtype: str, *arguments: int, detail: object = None) -> int:
+        steps.append(Step(op, dtype, arguments, detail))
+        return len(steps) - 1
+
+    def given(values: np.ndarray, view: View | None = None) -> int:
+        if view is None:
+            return step(LITERAL, str(values.dtype), detail=values.tobytes())
+        return step(LOAD, str(values.dtype), detail=(add(values), view))
+
+    for number, old in enumerate(formula.steps):
+        found = reader.clamped_rescaling(number) if reader.is_last_clamp(number) else None
+        factors = found and float_factors(reader.lanes(found, reach))
+        if not found or not factors:
+            arguments = (moved[a] for a in old.arguments)
+            moved.append(step(old.op, old.dtype, *arguments, detail=old.detail))
+            continue
+        how, x = found.step.detail, step("cast", "float32", moved[found.step.arguments[0]])
+        high, low, offset = (given(values, found.view) for values in factors[:3])
+        if how.away:
+            is_negative = step("less", "bool", x, given(np.zeros(1, "float32")))
+            offset = step("where", "float32", is_negative, given(factors[3], found.view), offset)
+        result = step(FLOOR, "int32", x, high, low, offset)
+        for op, term in zip(
+            ("add", "maximum", "minimum"), (how.zero_point, *how.clamp), strict=True
+        ):
+            if term or op != "add":
+                result = step(op, "int32", result, given(np.array([term], "int32")))
+        moved.append(step("cast", old.dtype, result))
+    if not any(new.op == FLOOR for new in steps):
+        return None
+    return replace(Formula.of(steps, moved[-1]), spelled=tuple(formula.operators))
+
+
+class _Found(NamedTuple):
+    step: Step
+    factors: "_Factors"
+    view: View | None  # of those of its constants that are no literals
 
 
 class _Reader:
     def __init__(self, steps: Sequence[Step], constants: Constants) -> None:
         self.steps, self.constants, self.bounds = steps, constants, analyse(steps)[0]
 
-    def saturation(self, number: int) -> Step | None:
-        """Clamps of an int32, a cast to 8 bits that loses nothing, and more clamps."""
+    def ends(self, number: int) -> bool:
+        """Whether the result is this step, at most widened and moved by a zero point."""
+        later = [step for step in self.steps[number + 1 :] if step.op != LITERAL]
+        return all(step.op in _WIDENING and "int" in step.dtype for step in later) and all(
+            a >= number or self._is_literal(a) for step in later for a in step.arguments
+        )
+
+    def is_last_clamp(self, number: int) -> bool:
+        users = [step for step in self.steps if number in step.arguments]
+        return not users or any(step.op not in ("minimum", "maximum") for step in users)
+
+    def saturation(self, number: int, with_rescaling: bool) -> Step | None:
         dtype = self.steps[number].dtype
-        if dtype not in BYTE_DTYPES:
+        if with_rescaling and (found := self.clamped_rescaling(number)):
+            return replace(found.step, dtype=dtype)
+        if (source := self._clamped(number)) is None:
+            return None
+        x, added = self._split(source, "add", self._is_literal)
+        zero_point = 0 if added is None else self.steps[added].number
+        x, zero_point = (x, zero_point) if abs(zero_point) < 256 else (source, 0)
+        return Step(SATURATE, dtype, (x,), Saturation(zero_point, self.bounds[number]))
+
+    def clamped_rescaling(self, number: int) -> _Found | None:
+        source = self._clamped(number)
+        return None if source is None else self.rescaling(source, self.bounds[number])
+
+    def _clamped(self, number: int) -> int | None:
+        """The int32 before clamps, a cast to 8 bits that loses nothing, and more clamps."""
+        if self.steps[number].dtype not in BYTE_DTYPES:
             return None
         cast = self._before_clamps(number)
         if (wide := self._operand(cast, "cast", "int32")) is None:
             return None
-        clamp, source = self.bounds[number], self._before_clamps(wide)
-        if source == wide or self.bounds[wide] != self.bounds[cast]:
-            return None
-        fused = self.rescaling(source, clamp)
-        return replace(fused, dtype=dtype) if fused else Step(SATURATE, dtype, (source,), clamp)
+        source = self._before_clamps(wide)
+        return source if source != wide and self.bounds[wide] == self.bounds[cast] else None
 
-    def rescaling(self, number: int, clamp: Bounds | None) -> Step | None:
+    def lanes(self, found: _Found, reach: Reach | None) -> Lanes:
+        """A clamped rescaling as plain data, without its zero point."""
+        how, f, x = found.step.detail, found.factors, found.step.arguments[0]
+        least, greatest = (np.full(f.first.shape, bound) for bound in self.bounds[x])
+        sums, bias = self._split(x, "add", self._is_constant)
+        offsets = None if bias is None else self._constant(bias)
+        centre, view = offsets or _ZERO
+        if reach and found.view and self.steps[sums].op == ANCHOR and view in (None, found.view):
+            sizes = reach(found.view)
+            if sizes is not None and (np.abs(centre + 0 * sizes) + sizes < 2**31).all():
+                least, greatest = centre - sizes, centre + sizes
+        shift, is_masked = f.first + f.second, "mask" in how.names
+        nudge = f.nudge - ((f.zero_point() or 0) << shift)
+        negative = nudge + ((f.mask if is_masked else -1) << f.first) * how.away
+        clamp = how.clamp[0] - how.zero_point, how.clamp[1] - how.zero_point
+        return Lanes(f.mantissa, shift, nudge, negative, least, greatest, clamp)
+
+    def rescaling(self, number: int, clamp: Bounds | None) -> _Found | None:
         if self.steps[number].dtype != "int32":
             return None
         number, offset = self._split(number, "add", self._is_literal)
@@ -64,10 +162,10 @@ class _Reader:
             return None
         x = self._uncast(widened)
         signed, mask = self._sign(sign) if sign is not None else (x, None)
-        values = self._aligned(mantissa, nudge, first, second, mask)
-        if values is None or signed != x or "int" not in self.steps[x].dtype:
+        aligned = self._aligned(mantissa, nudge, first, second, mask)
+        if aligned is None or signed != x or "int" not in self.steps[x].dtype:
             return None
-        factors = _Factors(*values)
+        factors = _Factors(*aligned[0])
         added = 0 if offset is None else self.steps[offset].number
         if self.steps[x].dtype == "int64" or not factors.round_half_up() or abs(added) > 255:
             return None
@@ -82,7 +180,7 @@ class _Reader:
         named = {"x": x, "mantissa": mantissa, "first": first}
         named |= {name: number for name, number in optional.items() if number is not None}
         detail = Rescaling(tuple(named), zero_point, away, reach <= 2**31, clamp)
-        return Step(RESCALE, "int32", tuple(named.values()), detail)
+        return _Found(Step(RESCALE, "int32", tuple(named.values()), detail), factors, aligned[1])
 
     def _split(
         self, number: int, op: str, is_second: Callable[[int], bool]
@@ -140,13 +238,13 @@ class _Reader:
         values = self.constants(step.detail[0]) if step.op == LOAD else None
         return None if values is None else (values.reshape(-1), step.detail[1])
 
-    def _aligned(self, *numbers: int | None) -> list[np.ndarray] | None:
+    def _aligned(self, *numbers: int | None) -> tuple[list[np.ndarray], View | None] | None:
         """These constants' values, or zero for None, if equal indices meet in a lane."""
-        zero = np.array([0]), None
-        found = [zero if n is None else self._constant(n) or zero for n in numbers]
+        found = [_ZERO if n is None else self._constant(n) or _ZERO for n in numbers]
         if len({(view, values.size) for values, view in found if view}) > 1:
             return None
-        return list(np.broadcast_arrays(*(values.astype("int64") for values, _ in found)))
+        arrays = np.broadcast_arrays(*(values.astype("int64") for values, _ in found))
+        return list(arrays), next((view for _, view in found if view), None)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from tvm_ext.kernels.emit.code import Code
-from tvm_ext.kernels.emit.rescaling import RESCALE
+from tvm_ext.kernels.emit.rescaling import RESCALE, SATURATE
 from tvm_ext.kernels.emit.steps import Bounds, Step
 from tvm_ext.kernels.emit.vectors import Value, intrinsic, joined, lanes_of, parts
 from tvm_ext.kernels.isa.cpu import Cpu
@@ -18,8 +18,8 @@ from tvm_ext.kernels.isa.product import Product, fit_bytes
 
 class Neon(Cpu):
     byte_pixels = 4
-    starts_from_bias = True
-    takes_shortcuts = True
+    starts_from_bias = ("float32", "int32")
+    saturates_midway = True
     unrolled_cost = 8
 
     instructions: ClassVar[Instructions]
@@ -47,10 +47,14 @@ class Neon(Cpu):
 
     def integer_depthwise(self, inputs: Bounds, weights: Bounds) -> Depthwise:
         if self._has_dot_product(inputs, weights):
-            return SdotDepthwise("int8", -inputs[0] - 128, call=self.instructions)
+            return SdotDepthwise("int8", -inputs[0] - 128, lanes=LANES, call=self.instructions)
         if all(-(2**15) <= bound < 2**15 for bound in (*inputs, *weights)):
             return SmlalDepthwise("int16", call=self.instructions)
         return Depthwise()
+
+    @property
+    def shortcuts(self) -> tuple[str, ...]:
+        return RESCALE, SATURATE
 
     def shortcut(self, code: Code, step: Step, arguments: Sequence[Value]) -> Value:
         if step.op == RESCALE:

@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-from tvm import tir
-
 from tvm_ext.kernels.emit.code import Code
-from tvm_ext.kernels.emit.indices import ceil_div
-from tvm_ext.kernels.emit.rescaling import Rescaling
-from tvm_ext.kernels.emit.steps import Bounds
+from tvm_ext.kernels.emit.rescaling import (
+    Rescaling,
+    Saturation,
+    clamped,
+    in_registers,
+    pairs,
+    saturating_add,
+)
 from tvm_ext.kernels.emit.vectors import (
     Value,
     convert,
-    intrinsic,
     joined,
     lanes_of,
     literal,
-    parts,
     pick,
     reinterpret,
     resized,
@@ -31,7 +31,7 @@ def rescale(
     lanes, named = lanes_of(arguments[0]), dict(zip(how.names, arguments, strict=True))
     if "nudge" in named:
         named["nudge"] >>= named["first"]
-    registers = zip(*(_registers(code, value) for value in named.values()), strict=True)
+    registers = zip(*(in_registers(code, value, LANES) for value in named.values()), strict=True)
     results = [code.hold(_scaled(call, how, **dict(zip(named, r, strict=True)))) for r in registers]
     if how.clamp is None:
         return resized(joined(results), lanes)
@@ -39,10 +39,10 @@ def rescale(
     flipped = dtype == "int8" and how.zero_point == -128
     narrow = "uint8" if flipped else dtype
     halves = []
-    for pair in _pairs(results):
+    for pair in pairs(results):
         doubled = pick([reinterpret(half, "int16x8") for half in pair], range(1, 16, 2))
         if how.zero_point and not flipped:
-            doubled = _saturating_add(doubled, literal(2 * how.zero_point, "int16", 8))
+            doubled = saturating_add(doubled, literal(2 * how.zero_point, "int16", 8))
         name = "sqrshrn" if narrow == "int8" else "sqrshrun"
         halves.append(call(name, f"{narrow}x8", doubled, call.narrowing_shift(1)))
     value = joined(halves)
@@ -50,7 +50,7 @@ def rescale(
         value = reinterpret(
             value ^ literal(128, narrow, lanes_of(value)), f"int8x{lanes_of(value)}"
         )
-    return _clamped(value, dtype, how.clamp, lanes)
+    return clamped(value, dtype, how.clamp, lanes)
 
 
 def _scaled(
@@ -72,35 +72,14 @@ def _scaled(
     return call("srshl", "int32x4", high, _number(0) - second) + _number(how.zero_point)
 
 
-def saturate(call: Instructions, code: Code, clamp: Bounds, dtype: str, x: Value) -> Value:
-    shorts = [call("sqxtn", "int16x4", part) for part in _registers(code, x)]
+def saturate(call: Instructions, code: Code, how: Saturation, dtype: str, x: Value) -> Value:
+    shorts = [call("sqxtn", "int16x4", part) for part in in_registers(code, x, LANES)]
     name = "sqxtn" if dtype == "int8" else "sqxtun"
-    halves = [call(name, f"{dtype}x8", joined(pair)) for pair in _pairs(shorts)]
-    return _clamped(joined(halves), dtype, clamp, lanes_of(x))
-
-
-def _registers(code: Code, value: Value) -> list[Value]:
-    """As int32, in whole vectors."""
-    whole = resized(convert(value, "int32"), ceil_div(lanes_of(value), LANES) * LANES)
-    return parts(code.hold(whole), LANES)
-
-
-def _pairs(values: Sequence[Value]) -> list[list[Value]]:
-    """An odd last one is paired with itself."""
-    return [[values[n], values[min(n + 1, len(values) - 1)]] for n in range(0, len(values), 2)]
-
-
-def _clamped(value: Value, dtype: str, clamp: Bounds, lanes: int) -> Value:
-    limits, (low, high) = np.iinfo(dtype), clamp
-    if low > limits.min:
-        value = tir.Max(value, literal(low, dtype, lanes_of(value)))
-    if high < limits.max:
-        value = tir.Min(value, literal(high, dtype, lanes_of(value)))
-    return resized(value, lanes)
-
-
-def _saturating_add(a: Value, b: Value) -> Value:
-    return intrinsic("llvm.sadd.sat", a.dtype, a, b)
+    words = [joined(pair) for pair in pairs(shorts)]
+    if how.zero_point:
+        words = [saturating_add(word, literal(how.zero_point, "int16", 8)) for word in words]
+    halves = [call(name, f"{dtype}x8", word) for word in words]
+    return clamped(joined(halves), dtype, how.clamp, lanes_of(x))
 
 
 def _number(number: int) -> Value:
