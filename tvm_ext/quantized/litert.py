@@ -14,6 +14,7 @@ from tvm_ext.quantized.calls import (
     Rule,
     constants,
     dtype_of,
+    is_8_bit,
     scalars,
     with_attrs_of,
 )
@@ -24,10 +25,12 @@ from tvm_ext.quantized.integers import (
     rescaled_in_double,
     with_headroom,
 )
+from tvm_ext.quantized.planes import as_plane
 from tvm_ext.support.fixed_point import split_multiplier
 
 # The bits that the operands of an addition gain before they are rescaled.
 _ADD_HEADROOM = {"int8": 20, "uint8": 20, "int16": 15}
+_STEEPEST = 256  # steps of a sum for one step of its operands
 
 
 def _quantize(call: QnnCall) -> Tensor | None:
@@ -83,15 +86,27 @@ def _binary(call: QnnCall) -> Tensor | None:
         return None
     *scales, out_scale = parameters[::2]
     *zero_points, out_zero = parameters[1::2]
-    a, b = (centred(call.operand(side), zero_points[side]) for side in (0, 1))
+    operands = call.operand(0), call.operand(1)
     if call.node.op == "qnn.mul":
+        a, b = map(centred, operands, zero_points)
         return rescaled(
             a * b, math.prod(map(float, scales)) / float(out_scale), out_zero, call.dtype
         )
     common, bits = 2 * float(max(scales)), _ADD_HEADROOM[call.dtype]
-    a, b = (with_headroom(x, float(s) / common, bits) for x, s in zip((a, b), scales, strict=True))
-    total = a + b if call.node.op == "qnn.add" else a - b
-    return rescaled(total, common / 2**bits / float(out_scale), out_zero, call.dtype)
+    adds = call.node.op == "qnn.add"
+
+    def result(*sides: Tensor) -> Tensor:
+        a, b = (
+            with_headroom(centred(x, zero), float(scale) / common, bits)
+            for x, zero, scale in zip(sides, zero_points, scales, strict=True)
+        )
+        real = common / 2**bits / float(out_scale)
+        return rescaled(a + b if adds else a - b, real, out_zero, call.dtype)
+
+    left, right = (float(scale) / float(out_scale) for scale in scales)
+    if is_8_bit(call.node, *call.node.inputs[:2]) and 0 < left + right < _STEEPEST:
+        return as_plane(result, *operands, (left, right if adds else -right)) or result(*operands)
+    return result(*operands)
 
 
 def _average_pool(call: QnnCall) -> Tensor | None:
