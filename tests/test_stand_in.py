@@ -169,6 +169,22 @@ def test_load_params_applies_every_retrained_weight(initial):
     np.testing.assert_allclose(executor.get_output(0).numpy(), want, atol=1e-4)
 
 
+@pytest.mark.parametrize("initial", ["zeros", "identity", "float16"])
+def test_load_params_takes_weights_that_no_longer_fit_a_narrow_dtype(initial):
+    mod = module(relay.nn.dense(relay.var("x", shape=(3, 96)), relay.var("w", shape=(96, 96))))
+    x, new = random_inputs(mod).values()
+    old = {"zeros": 0 * new, "identity": np.eye(96), "float16": new.astype("float16")}[initial]
+    disabled = ["tvm_ext.transform.NarrowWeights"] * (initial == "float16")
+    with tvm.transform.PassContext(opt_level=3, disabled_pass=disabled):
+        deployed, retrained = (
+            tvm_ext.build(mod, params={"w": w.astype("float32")}) for w in (old, new)
+        )
+    executor = graph_executor.GraphModule(deployed["default"](tvm.cpu()))
+    executor.load_params(relay.save_param_dict(retrained.get_params()))
+    executor.run(x=x)
+    np.testing.assert_allclose(executor.get_output(0).numpy(), x @ new.T, atol=1e-4)
+
+
 def test_a_vendor_can_put_the_pipeline_together_from_names():
     seen = []
 
