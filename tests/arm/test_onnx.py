@@ -8,7 +8,7 @@ from tests.arm.standalone import aarch64, armv7
 from tests.kernels.graphs import kinds, select
 from tests.lengths import graphs
 from tests.quantized.onnx_layers import Layers
-from tests.quantized.test_blocks import matmul
+from tests.quantized.test_blocks import GATHER, matmul
 from tvm_ext.checking.comparison import assert_close
 from tvm_ext.checking.peers import run_onnx_runtime
 
@@ -16,10 +16,16 @@ from tvm_ext.checking.peers import run_onnx_runtime
 @pytest.mark.parametrize("machine", [aarch64("neoverse-v1"), armv7("cortex-a7")], ids=["64", "32"])
 def test_quantized_layers(machine, tmp_path):
     m = Layers()
-    rows = m.input(m.floats(7, 64))
-    matmul(m, rows, 64, 21, level=4, zeros="packed")
-    matmul(m, rows, 64, 12, bits=8, level=4)
-    matmul(m, rows, 64, 12)
+    rows, row = m.input(m.floats(13, 64)), m.input(m.floats(1, 64))
+    symmetric, _ = matmul(m, rows, 64, 12, level=4)
+    symmetric |= 0x11  # the lowest level is unused
+    tied = m.op("Reshape", "w0", np.array([12, 32]))
+    m.outputs.append(m.op(GATHER + "<block_size=32>", tied, m.input(np.array([0, 11, 5])), "w1"))
+    matmul(m, row, 64, 21, level=4, zeros="packed")
+    matmul(m, rows, 64, 4, bits=8, level=4)
+    narrow, _ = matmul(m, row, 64, 4, level=4)
+    narrow[...] = (narrow & 0x33) + 0x77  # they are stored in two bits
+    matmul(m, row, 64, 8)
     levels, scale, zero = m.op("DynamicQuantizeLinear", rows, results=3)
     weights = m.levels("int8", 64, 20) >> 1  # without VNNI, ONNX Runtime saturates on larger ones
     sums = m.op("Cast<to=1>", m.op("MatMulInteger", levels, weights, zero))
@@ -33,7 +39,7 @@ def test_quantized_layers(machine, tmp_path):
     m.outputs.append(m.op("QuantizeLinear", halves, np.float32(1), np.int8(3)))
     mod, _ = tvm_ext.load(path := m.save(tmp_path))
     expected = run_onnx_runtime(path, m.inputs)
-    assert kinds(select(mod, machine.target)).count("blocked_dense") == 3
+    assert kinds(select(mod, machine.target)).count("blocked_dense") == 5
     assert_close(expected, machine.build(mod, tmp_path)(m.inputs, expected), rtol=1e-4, atol=1e-4)
 
 

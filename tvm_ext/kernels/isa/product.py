@@ -129,6 +129,14 @@ class Product:
         """To keep free for an epilogue's constants, beside a reduction of this many steps."""
         return 0
 
+    def beside_totals(self) -> "Product":
+        """The variant for sums that are added to a second tile every few steps."""
+        return self
+
+    def holds_totals(self, registers: int, steps: int, pixels: int, vectors: int) -> bool:
+        """Whether a tile suits that, if it happens after this many steps."""
+        return True
+
     def most_pixels(self, registers: int, vectors: int) -> int:
         """The height of the tallest tile of this width."""
         # LLVM loads the inputs of a still taller tile early, and spills.

@@ -5,7 +5,8 @@ with the levels as they are stored, and then applies the scales and the zero poi
 
     total += weight scale * (data scale * sum - zero point * sum of the segment's data)
 
-Data that are 8-bit blocks themselves meet the levels in an integer product.
+Data that are 8-bit blocks themselves meet the levels in an integer product. If that takes signed
+bytes, the levels are centred, and symmetric weights need no zero point at all.
 """
 
 import math
@@ -24,9 +25,9 @@ from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, quotient
 from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.sums import Sums
-from tvm_ext.kernels.emit.vectors import Value, convert, lanes_of, literal, parts, splat
+from tvm_ext.kernels.emit.vectors import Value, convert, lanes_of, literal, parts, pick, splat
 from tvm_ext.kernels.isa.cpu import Cpu
-from tvm_ext.kernels.isa.product import Run
+from tvm_ext.kernels.isa.product import Product, Run, StepLoader
 from tvm_ext.kernels.kernel import Schedule
 from tvm_ext.kernels.library.matmul import Factors, Matmul, Multiply
 from tvm_ext.kernels.loops.blocks import Blocks
@@ -66,9 +67,17 @@ class Blocked(Matmul):
     def room_bytes(self, rows: int) -> int:
         return super().room_bytes(rows) - rows * 8 * self.blocks.depth // self.segment
 
+    def product(self, pixels: int) -> Product:
+        """The variant for a tile of this height. Weights are arranged as they are unpacked."""
+        product = self.contraction.product.beside_totals()
+        return product.fitted(pixels, self.segment // product.depth, self.segment)
+
     def tiles(self) -> list[Tile]:
         cpu = replace(self.cpu, registers=self.cpu.registers - _UNPACKING_REGISTERS)
-        return Matmul.tiles(replace(self, cpu=cpu))
+        c = replace(self.contraction, product=self.product(self.modelled_rows))
+        fits = partial(c.product.holds_totals, self.cpu.registers, self.segment // c.product.depth)
+        found = Matmul.tiles(replace(self, cpu=cpu, contraction=c))
+        return [tile for tile in found if fits(tile.pixels, tile.vectors)]
 
     def workload(self) -> dict[str, Any]:
         return {**super().workload(), "bits": self.blocks.bits, "block": self.blocks.block}
@@ -85,15 +94,16 @@ class _Factors:
 
     def __init__(self, kernel: Blocked, arguments: Arguments, schedule: Schedule) -> None:
         self.kernel, self.arguments, self.code = kernel, arguments, arguments.code
-        self.blocks, self.product, self.band = (
-            kernel.blocks,
-            kernel.contraction.product,
-            schedule.band,
-        )
+        self.blocks, self.band = kernel.blocks, schedule.band
+        self.product = kernel.product(schedule.pixels)
+        self.has_offsets = self.blocks.zero != self.blocks.centre
+        # The levels that the innermost loop takes at once: whole words, and whole runs.
+        run = self.product.run_steps * self.product.depth
+        self.span = min(max(self.blocks.per_word, run), kernel.segment)
         depth, self.lanes = self.blocks.depth, kernel.cpu.lanes
         self.segments, self.tiles = depth // kernel.segment, ceil_div(self.band, schedule.pixels)
         self.data = self.code.scratch(self.product.data, self.band * depth)
-        self.terms = self.code.scratch("float32", 2 * self.band * self.segments)
+        self.terms = [self.code.scratch("float32", self.band * self.segments) for _ in range(2)]
         self.pixels, elements = schedule.pixels, depth * schedule.vectors * self.lanes
         fits = elements * np.dtype(self.product.weight).itemsize <= kernel.room_bytes(self.band)
         is_narrow = self.product.depth < self.blocks.per_word
@@ -102,34 +112,34 @@ class _Factors:
 
     def stage(self, image: Index, top: Index, rows: Index) -> None:
         code, kernel, blocks, size = self.code, self.kernel, self.blocks, self.kernel.segment
-        lanes = min(size, self.lanes)
+        together = kernel.cpu.byte_pixels if kernel.scale else 1
+        lanes, (scales, offsets) = min(size, self.lanes * together), self.terms
         for row in code.loop(rows):
             for segment in code.loop(self.segments):
-                slot, total = (
-                    code.hold(segment * self.band + row),
-                    literal(0, self.product.total, lanes),
-                )
+                slot = code.hold(segment * self.band + row)
+                total = literal(0, self.product.total, lanes)
                 for offset in range(0, size, lanes):
-                    at = (top + row, segment * size + offset)
-                    place = Place((kernel.rows, blocks.depth), at, lanes)
+                    at = (top + row, segment, offset)
+                    place = Place((kernel.rows, self.segments, size), at, lanes)
                     value = code.hold(
                         self.arguments.value(kernel.data, place, dtype=self.product.total)
                     )
                     code.store(self.data, slot * size + offset, self.product.encode(value))
                     total += value
-                while lanes_of(total) > 1:
-                    low, high = parts(code.hold(total), lanes_of(total) // 2)
-                    total = low + high
-                offset_term = convert(total, "float32") * -(
-                    1.0 if blocks.zero is None else blocks.zero
+                factor = literal(
+                    -1 if blocks.zero is None else blocks.centre - blocks.zero, "float32", 1
                 )
                 if kernel.scale:
                     at = (top + row, quotient(segment, blocks.block // size))
                     place = Place((kernel.rows, blocks.count), at, 1)
                     scale = code.hold(self.arguments.value(kernel.scale, place))
-                    code.store(self.terms, 2 * slot, scale)
-                    offset_term *= scale
-                code.store(self.terms, 2 * slot + 1, offset_term)
+                    code.store(scales, slot, scale * blocks.unit)
+                    factor *= scale
+                if self.has_offsets:
+                    while lanes_of(total) > 1:
+                        low, high = parts(code.hold(total), lanes_of(total) // 2)
+                        total = low + high
+                    code.store(offsets, slot, convert(total, "float32") * factor)
 
     def panel(
         self, image: Index, first: Index, units: int, ending: Ending, tiles: Index
@@ -141,7 +151,7 @@ class _Factors:
         def multiply(top: Index, row: Index, pixels: int) -> Sums:
             # Of free rows, there may be only those of a lower tile, which is then the only one.
             is_whole = pixels == self.pixels
-            room = self.room if is_whole else None
+            room, product = self.room if is_whole else None, self.kernel.product(pixels)
             if room:
                 with code.when(as_expr(row).equal(0)):
                     self._unpack(room, first, vectors)
@@ -150,8 +160,8 @@ class _Factors:
                 for lookahead in ahead[is_whole]:
                     lookahead.advance(code)
                 slot = code.hold(segment * self.band + row)
-                sums = self.product.sums(code, self.lanes, pixels, vectors).start()
-                self._add_segment(sums, room, first, segment, slot)
+                sums = product.sums(code, self.lanes, pixels, vectors).start()
+                self._add_segment(product, sums, room, first, segment, slot)
                 self._scale_into(totals, sums, first, segment, slot)
             return totals
 
@@ -173,44 +183,60 @@ class _Factors:
             )
         ]
 
-    def _levels(self, first: Index, vectors: int, word: Index, step: int, vector: Index) -> Value:
-        at = (first * self.blocks.words + word * vectors + vector) * self.lanes
-        words = self.arguments.packed[0].load(at, self.lanes)
-        return self.blocks.levels(words, step, self.product.weight)
+    def _weights(self, product: Product, first: Index, vectors: int, word: Index) -> StepLoader:
+        """Those of one span, from this word on, arranged for the product."""
+        blocks, width = self.blocks, self.lanes * product.depth
+        numbers = np.arange(self.span * vectors * self.lanes)
+        order = product.arrange(numbers.reshape(1, -1, vectors * self.lanes, product.depth))
+
+        def stored(step: Index, vector: Index) -> Value:
+            later, step = divmod(step, blocks.per_word // product.depth)
+            at = (first * blocks.words + (word + later) * vectors + vector) * self.lanes
+            words = self.arguments.packed[0].load(at, self.lanes)
+            return blocks.levels(words, step, product.weight)
+
+        def arranged(step: Index, vector: Index) -> Value:
+            whence, lanes = np.divmod(order.reshape(-1, vectors, width)[step, vector], width)
+            sources, places = np.unique(whence, return_inverse=True)
+            return pick([stored(*divmod(int(n), vectors)) for n in sources], places * width + lanes)
+
+        return stored if np.array_equal(order.ravel(), numbers) else arranged
 
     def _in_room(self, vectors: int, word: Index, step: int, vector: Index) -> Index:
         steps = self.blocks.per_word // self.product.depth
         return ((word * steps + step) * vectors + vector) * (self.lanes * self.product.depth)
 
     def _unpack(self, room: Array, first: Index, vectors: int) -> None:
-        for word in self.code.loop(self.blocks.words):
-            for step in range(self.blocks.per_word // self.product.depth):
-                for vector in self.code.loop(vectors, unroll=True):
-                    at = (vectors, word, step, vector)
-                    self.code.store(room, self._in_room(*at), self._levels(first, *at))
+        for number in self.code.loop(self.blocks.depth // self.span):
+            word = number * (self.span // self.blocks.per_word)
+            weights = self._weights(self.product, first, vectors, word)
+            for step, vector in np.ndindex(self.span // self.product.depth, vectors):
+                at = self._in_room(vectors, word, step, vector)
+                self.code.store(room, at, weights(step, vector))
 
     def _add_segment(
-        self, sums: Sums, room: Array | None, first: Index, segment: Index, slot: Index
-    ) -> None:
-        code, size, depth, per_word = (
-            self.code,
-            self.kernel.segment,
-            self.product.depth,
-            self.blocks.per_word,
-        )
-        for number in code.loop(size // per_word):
-            word = code.hold(segment * (size // per_word) + number)
-            start = code.hold(slot * size + number * per_word)
-            for step in range(per_word // depth):
+        self, product: Product, sums: Sums, room: Array | None, first: Index, segment: Index,
+        slot: Index,
+    ) -> None:  # fmt: skip
+        code, size, depth, vectors = self.code, self.kernel.segment, product.depth, sums.vectors
+        offsets = range(0, self.span, depth)
+        is_short = product.run_steps > 1 and size <= 2 * self.span
+        for number in code.loop(size // self.span, unroll=is_short):
+            word = code.hold(
+                (segment * (size // self.span) + number) * (self.span // self.blocks.per_word)
+            )
+            start = code.hold(slot * size + number * self.span)
+            packed = self._weights(product, first, vectors, word)
+            for earlier in range(0, len(offsets), product.run_steps):
 
-                def weights(vector: Index) -> Value:
-                    at = (sums.vectors, word, step, vector)
+                def weights(step: int, vector: Index) -> Value:
                     if room is None:
-                        return self._levels(first, *at)
-                    return room.load(self._in_room(*at), self.lanes * depth)
+                        return packed(earlier + step, vector)
+                    at = self._in_room(vectors, word, earlier + step, vector)
+                    return room.load(at, self.lanes * depth)
 
-                inputs = Run(self.data, start, size, [step * depth])
-                self.product.multiply_add(sums, partial(inputs.load, 0, elements=depth), weights)
+                run = Run(self.data, start, size, offsets[earlier:][: product.run_steps])
+                product.multiply_run(sums, run, weights)
 
     def _scale_into(
         self, totals: Sums, sums: Sums, first: Index, segment: Index, slot: Index
@@ -219,7 +245,7 @@ class _Factors:
         block, settled = quotient(segment, blocks.block // self.kernel.segment), sums.settled()
         start = code.hold((first * blocks.count + block * sums.vectors) * lanes)
         for pixel in code.loop(sums.pixels, unroll=True):
-            scale, offset = (splat(self.terms.load(2 * (slot + pixel) + n), lanes) for n in (0, 1))
+            scale, offset = (splat(terms.load(slot + pixel), lanes) for terms in self.terms)
             for vector in code.loop(sums.vectors, unroll=True):
                 gain, *zero = (
                     convert(a.load(start + vector * lanes, lanes), "float32") for a in packed[1:]
@@ -227,7 +253,10 @@ class _Factors:
                 number = pixel * sums.vectors + vector
                 real = convert(settled.load(number), "float32")
                 real = real * scale if self.kernel.scale else real
-                real = zero[0] * offset + real if zero else real + offset
+                if zero:
+                    real = (zero[0] - float(blocks.centre)) * offset + real
+                elif self.has_offsets:
+                    real += offset
                 code.store(totals.registers, number, real * gain + totals.registers.load(number))
 
 
@@ -258,7 +287,8 @@ class BlockedMatcher(Matcher):
             scale = draft.operands.formula(scaled.scale, members)
         data, epilogue = draft.operands.formula(source, members), draft.epilogue(group)
         c = replace(group.contraction, product=product)
-        blocks = replace(blocks, lanes=self.cpu.lanes, step=product.depth)
+        signed = product.weight == "int8"
+        blocks = replace(blocks, lanes=self.cpu.lanes, step=product.depth, signed=signed)
         kernel = Blocked(self.cpu, c, data, epilogue, blocks.units, blocks=blocks, scale=scale)
         return Fused(kernel, draft.operands, weights)
 

@@ -19,12 +19,13 @@ from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, least, ramp
 from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import Value, lanes_of, literal, pick, splat
+from tvm_ext.kernels.isa.product import Run
 
 if TYPE_CHECKING:
     from tvm_ext.kernels.library.attention import Attention
 
 _MOST_HEADS = 4  # together
-_MOST_VECTORS = 4  # of a value in one pass over the keys
+_MOST_VECTORS = 4  # of a value in one pass over the keys, unless they are short and many
 
 
 def reciprocal(k: Attention, total: Value) -> Value:
@@ -137,18 +138,21 @@ class OneQuery:
 
     def _weigh(self, head: Index, query: Index) -> None:
         code, k, lanes = self.code, self.kernel, self.lanes
-        wide = min(_MOST_VECTORS, (k.cpu.registers - 2) // (self.heads + 1))
+        product, wanted = k.cpu.float_product(), max(_MOST_VECTORS, k.cpu.registers // lanes)
+        wide = min(wanted, (k.cpu.registers - 2) // (self.heads + 1))
 
         def place(rows: int, head: Index, row: Index, vector: Index) -> Place:
             return Place((k.heads, rows, k.units), (head, row, vector * lanes), lanes)
 
         for first, vectors in code.pieces(k.units // lanes, wide):
             sums = Sums(code, "float32", lanes, self.heads, vectors).start()
-            for key in code.loop(k.keys):
-                k.cpu.float_product().multiply_add(
+            for key, steps in code.pieces(k.keys, product.run_steps):
+                product.multiply_run(
                     sums,
-                    lambda member: self.scores.load(member * self.row + key),
-                    lambda v: self.arguments.value(k.value, place(k.keys, head, key, first + v)),
+                    Run(self.scores, key, self.row, range(steps)),
+                    lambda s, v: self.arguments.value(
+                        k.value, place(k.keys, head, key + s, first + v)
+                    ),
                 )
             for member, vector, total in sums.drain(k.epilogue.cost + 1):
                 at = place(k.queries, head + member, query, first + vector)

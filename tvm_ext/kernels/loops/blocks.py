@@ -38,6 +38,7 @@ class Blocks:
     scale_dtype: str
     lanes: int = 1
     step: int = 1  # levels that the product sums into each lane at once
+    signed: bool = False  # whether it takes them less `centre`, in the upper bits of a byte
 
     @staticmethod
     def of(weight: QuantizedArray, *, halves: bool) -> "Blocks":
@@ -45,6 +46,8 @@ class Blocks:
         top = max(int(weight.levels.max()), int(weight.zero.max())) - low
         bits = next(n for n in (2, 4, 8) if top < 2**n and weight.block * n % _WORD_BITS == 0)
         zero = None if np.ptp(weight.zero) else int(weight.zero.flat[0]) - low
+        if zero is not None and zero <= 2**bits // 2 < 2**bits - (top - zero):
+            low, zero = low + zero - 2**bits // 2, 2**bits // 2  # signed levels then need none
         narrow = narrowest(weight.scale, "float32", halves=halves)
         scale_dtype = narrow if narrow == "float16" else "float32"
         units, depth = weight.levels.shape
@@ -53,6 +56,15 @@ class Blocks:
     @property
     def per_word(self) -> int:
         return _WORD_BITS // self.bits
+
+    @property
+    def centre(self) -> int:
+        return 2**self.bits // 2 * self.signed
+
+    @property
+    def unit(self) -> float:
+        """What 1 is worth in the result of `levels`."""
+        return 2.0 ** (self.bits - 8) if self.signed else 1
 
     @property
     def words(self) -> int:
@@ -71,9 +83,8 @@ class Blocks:
     def pack(self, arrays: Sequence[np.ndarray], vectors: int) -> list[np.ndarray]:
         """From the levels, the scales and the zero points."""
         levels, scales, zeros = arrays
-        fields = (levels.view("uint8") - np.uint8(self.low % 256)).reshape(
-            self.units, self.words, -1
-        )
+        unsigned = levels.view("uint8") - np.uint8(self.low % 256)
+        fields = (unsigned ^ np.uint8(self.centre)).reshape(self.units, self.words, -1)
         words = np.zeros(fields.shape[:2], "uint32")
         for number in range(self.per_word):
             words |= fields[..., number].astype("uint32") << self._shift(number)
@@ -93,12 +104,16 @@ class Blocks:
 
     def levels(self, words: Value, step: int, dtype: str) -> Value:
         """One step's levels in a vector of words, as a product on `dtype` takes them."""
+        if self.signed:
+            count, unused = 4 * self.lanes, 8 - self.bits
+            fields = reinterpret(words, vector_type("int8", count))
+            fields <<= literal(unused - step * self.bits, "int8", count)
+            return fields & literal(-1 << unused, "int8", count) if step else fields
         mask = sum((2**self.bits - 1) << self._shift(part) for part in range(self.step))
         shifted = words >> step * self.bits if step else words
         fields = shifted & literal(int(np.uint32(mask).view("int32")), "int32", self.lanes)
-        width = _WORD_BITS // self.step
         parts = vector_type(
-            f"{'uint' if width == self.bits else 'int'}{width}", self.lanes * self.step
+            f"{'u' * (self.step == 4)}int{_WORD_BITS // self.step}", self.lanes * self.step
         )
         return convert(reinterpret(fields, parts), dtype)
 
@@ -119,5 +134,5 @@ class Blocks:
                     packed[0].load(first * self.words + column * stride + unit - first)
                 )
                 shifts = joined([literal(self._shift(n), "int32", 1) for n in range(self.per_word)])
-                levels = (splat(word, self.per_word) >> shifts) & 2**self.bits - 1
+                levels = (splat(word, self.per_word) >> shifts) & 2**self.bits - 1 ^ self.centre
                 yield column * self.per_word, convert(levels - zero, "float32") * scale

@@ -17,7 +17,7 @@ import numpy as np
 
 from tvm_ext.ir.index_map import Shape, View
 from tvm_ext.ir.quantization import BYTE_DTYPES
-from tvm_ext.ir.sizes import is_free, most
+from tvm_ext.ir.sizes import most
 from tvm_ext.ir.windows import Window
 from tvm_ext.kernels.emit.code import LINE_BYTES, Array, Code
 from tvm_ext.kernels.emit.formula import Formula
@@ -117,8 +117,7 @@ class Contraction:
     def using(self, product: Product) -> "Contraction":
         c, columns = replace(self, product=product), self.window.columns
         steps = c.depth // product.depth if c.has_even_runs else 1
-        pixels = 1 if is_free(columns.outputs) else columns.outputs  # a tile may have any height
-        shape = pixels, steps, c.padded_inner * columns.stride
+        shape = most(columns.outputs), steps, c.padded_inner * columns.stride
         return replace(c, product=product.fitted(*shape))
 
     def holding(self, weights: np.ndarray, stored: str) -> "Contraction":

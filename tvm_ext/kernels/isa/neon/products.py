@@ -1,5 +1,6 @@
 """Multiplying by element: inputs are loaded as whole vectors, and each lane meets the weights."""
 
+import string
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -27,6 +28,13 @@ from tvm_ext.kernels.isa.neon.instructions import LANES, VECTOR_BYTES, Instructi
 from tvm_ext.kernels.isa.product import Loader, Product, Run, StepCost, StepLoader
 
 _LONGEST_UNROLLED = 12  # instructions for each sum
+# No instruction, but the sum must be ready before it, and later loads stay after it.
+_FENCE = string.Template("""
+define <4 x $kind> @tvm_ext_fence_$kind(<4 x $kind> %sum) {
+  %same = call <4 x $kind> asm sideeffect "", "=w,0"(<4 x $kind> %sum)
+  ret <4 x $kind> %same
+}
+""")
 Element = tuple[Value, int]  # a loaded vector, and where in it a pixel's inputs start
 
 
@@ -65,6 +73,7 @@ class ByElement(Product):
 
     cost: ElementCost
     run_steps: int = 4
+    fenced: bool = field(default=False, kw_only=True)  # no step's loads start before the last ends
 
     @property
     def loads_single_pixels(self) -> bool:
@@ -83,6 +92,14 @@ class ByElement(Product):
         if steps * self.instructions_per_step > _LONGEST_UNROLLED:
             return 0
         return vectors + 2 if self.data == "float32" else 2 * vectors + 2
+
+    def beside_totals(self) -> Product:
+        return replace(self, fenced=True)
+
+    def holds_totals(self, registers: int, steps: int, pixels: int, vectors: int) -> bool:
+        """After many steps, the totals can afford to wait on the stack."""
+        is_long = steps * self.instructions_per_step > 2 * _LONGEST_UNROLLED
+        return is_long or (2 * pixels + 1) * vectors + pixels < registers
 
     def most_pixels(self, registers: int, vectors: int) -> int:
         """Sums, weights and all of a step's inputs are in registers at once."""
@@ -108,6 +125,17 @@ class ByElement(Product):
     ) -> None:
         for step, elements in enumerate(self.load(sums, inputs, pixels)):
             self.add_step(sums, elements, partial(weights, step))
+            self.end_step(sums)
+
+    def end_step(self, sums: Sums) -> None:
+        if not self.fenced:
+            return
+        code, kind = sums.code, "float" if sums.dtype == "float32" else "i32"
+        code.define(_FENCE.substitute(kind=kind))
+        for slot in code.loop(sums.pixels * sums.vectors, unroll=True):
+            total = sums.registers.load(slot)
+            fenced = tir.call_pure_extern(total.dtype, f"tvm_ext_fence_{kind}", total)
+            code.store(sums.registers, slot, fenced)
 
     def load(self, sums: Sums, inputs: Run, pixels: range | None) -> Iterator[dict[int, Element]]:
         """Each step's inputs by pixel. A vector is loaded when a step first needs it."""
@@ -197,6 +225,7 @@ class _Smmla(Sdot):
                     slot = 2 * pair * sums.vectors + half
                     total = self.call("smmla", "int32x4", sums.registers.load(slot), row, column)
                     sums.code.store(sums.registers, slot, total)
+            self.end_step(sums)
 
     def _columns(self, sums: Sums, weights: StepLoader, step: int, whole: bool) -> Iterator[Value]:
         """The weights of each two outputs, for this step and the next."""
