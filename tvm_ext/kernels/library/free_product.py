@@ -14,7 +14,7 @@ from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, least
 from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.sums import Sums
-from tvm_ext.kernels.emit.vectors import Value, literal
+from tvm_ext.kernels.emit.vectors import literal
 from tvm_ext.kernels.kernel import Kernel, Schedule
 from tvm_ext.kernels.select.anchors import Contracting, Group
 from tvm_ext.kernels.select.matcher import Draft, Fused, Matcher, Proposal
