@@ -51,7 +51,9 @@ static int gives_the_same(net_context *context) {
 
 static net_context *made(int threads) {
   net_context *context;
-  CHECK(net_create(&(tvm_ext_options){.threads = threads}, &context, NULL) == TVM_EXT_OK);
+  tvm_ext_error error;
+  if (net_create(&(tvm_ext_options){.threads = threads}, &context, &error))
+    fputs(error.message, stderr), exit(1);
   return context;
 }
 
@@ -170,13 +172,16 @@ int main(int count, char **arguments) {
   for (size_t i = 0; i < sizeof image / sizeof *image; i++) image[i] = (float)(i % 17) / 8 - 1;
   net_context *context = made(1);
   CHECK(run(context, &expected) == TVM_EXT_OK);
-  describes_itself();
-  refuses_and_writes_nothing(context);
-  stays_in_the_callers_arena();
-  serves_threads_with_small_stacks(context);
-  rounds_as_the_caller_does(context);
-  if (count < 2 || strcmp(arguments[1], "--no-fork")) survives_a_fork();
-  links_beside_another();
+  const char *flag = count > 1 ? arguments[1] : "";
+  if (strcmp(flag, "--once")) {
+    describes_itself();
+    refuses_and_writes_nothing(context);
+    stays_in_the_callers_arena();
+    serves_threads_with_small_stacks(context);
+    rounds_as_the_caller_does(context);
+    if (strcmp(flag, "--no-fork")) survives_a_fork();
+    links_beside_another();
+  }
   puts(net_options(context).instruction_set);
   for (int i = 0; i < 10; i++) printf("%.9g\n", expected.scores[i]);
   net_destroy(context);

@@ -43,19 +43,26 @@ def require(*programs):
             unavailable(f"needs {program}: run ci/system-packages.sh")
 
 
-def output_of(*command, **options):
+def output_of(*command, status=0, **options):
     done = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, timeout=240, **options
     )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stderr if status else done.stdout
+
+
+def keeping_sources(folder):
+    """A stand-in for cc that leaves a library's C source in the folder, for the sanitizers."""
+    (cc := folder / "cc").write_text(f'#!/bin/sh\ncp tvm_ext_*.c "{folder}"\nexec gcc "$@"\n')
+    cc.chmod(0o755)
+    return str(cc)
 
 
 def build_for_contract(folder, target=None, **options):
     """The two libraries that contract.c links with. The second sorts too."""
     tvm_ext.build_standalone(network(), folder / "libnet.a", target, **options)
     sorting = module(relay.sort(relay.var("x", shape=(2,))))
-    tvm_ext.build_standalone(sorting, folder / "other.a", target, cc=options.get("cc"))
+    tvm_ext.build_standalone(sorting, folder / "other.a", target, **options)
 
 
 def link_contract(folder, *compiler):

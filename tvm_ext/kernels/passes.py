@@ -14,6 +14,7 @@ from tvm_ext.ir.mutator import Mutator
 from tvm_ext.ir.passes import graph_pass
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.code import Code
+from tvm_ext.kernels.emit.halves import widening_by_bits
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.kernel import Kernel, Schedule, schedules_of
 from tvm_ext.kernels.library import MATCHERS
@@ -61,7 +62,8 @@ def lower(
     *inputs, output = code.parameters
     kernel.emit(Arguments(cpu, code, inputs[:count], inputs[count:], output), schedule)
     digest = hashlib.sha256(repr((kernel, schedule, types)).encode()).hexdigest()
-    return code.function(f"{kernel.kind}{'_range' * with_range}_{digest[:10]}")
+    function = code.function(f"{kernel.kind}{'_range' * with_range}_{digest[:10]}")
+    return widening_by_bits(function) if cpu.portable and not cpu.widens_float16 else function
 
 
 class _Selection(Mutator[relay.Expr]):

@@ -124,7 +124,9 @@ class _Factors:
                     value = code.hold(
                         self.arguments.value(kernel.data, place, dtype=self.product.total)
                     )
-                    code.store(self.data, slot * size + offset, self.product.encode(value))
+                    code.store(
+                        self.data, slot * size + offset, self.product.encode(blocks.in_order(value))
+                    )
                     total += value
                 factor = literal(
                     -1 if blocks.zero is None else blocks.centre - blocks.zero, "float32", 1
@@ -191,7 +193,7 @@ class _Factors:
 
         def stored(step: Index, vector: Index) -> Value:
             later, step = divmod(step, blocks.per_word // product.depth)
-            at = (first * blocks.words + (word + later) * vectors + vector) * self.lanes
+            at = blocks.locate(first, vectors, blocks.words, word + later, vector)
             words = self.arguments.packed[0].load(at, self.lanes)
             return blocks.levels(words, step, product.weight)
 
@@ -243,13 +245,12 @@ class _Factors:
     ) -> None:
         code, lanes, blocks, packed = self.code, self.lanes, self.blocks, self.arguments.packed
         block, settled = quotient(segment, blocks.block // self.kernel.segment), sums.settled()
-        start = code.hold((first * blocks.count + block * sums.vectors) * lanes)
+        block = code.hold(block)
         for pixel in code.loop(sums.pixels, unroll=True):
             scale, offset = (splat(terms.load(slot + pixel), lanes) for terms in self.terms)
             for vector in code.loop(sums.vectors, unroll=True):
-                gain, *zero = (
-                    convert(a.load(start + vector * lanes, lanes), "float32") for a in packed[1:]
-                )
+                at = blocks.locate(first, sums.vectors, blocks.count, block, vector)
+                gain, *zero = (convert(a.load(at, lanes), "float32") for a in packed[1:])
                 number = pixel * sums.vectors + vector
                 real = convert(settled.load(number), "float32")
                 real = real * scale if self.kernel.scale else real
@@ -267,7 +268,7 @@ def read_blocks(matrix: Node, cpu: Cpu) -> tuple[Blocks, tuple[tuple[Node, Weigh
     assert packed
     arrays = (packed.levels, packed.scale, packed.zero)
     weights = tuple((matrix, partial(np.asarray, array)) for array in arrays)
-    return Blocks.of(packed, halves=cpu.widens_float16), weights
+    return Blocks.of(packed, halves=cpu.widens_float16 or cpu.portable), weights
 
 
 class BlockedMatcher(Matcher):
@@ -288,7 +289,9 @@ class BlockedMatcher(Matcher):
         data, epilogue = draft.operands.formula(source, members), draft.epilogue(group)
         c = replace(group.contraction, product=product)
         signed = product.weight == "int8"
-        blocks = replace(blocks, lanes=self.cpu.lanes, step=product.depth, signed=signed)
+        blocks = replace(
+            blocks, lanes=self.cpu.lanes, step=product.depth, signed=signed, strip=self.cpu.strip
+        )
         kernel = Blocked(self.cpu, c, data, epilogue, blocks.units, blocks=blocks, scale=scale)
         return Fused(kernel, draft.operands, weights)
 

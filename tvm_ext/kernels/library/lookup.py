@@ -16,7 +16,7 @@ from tvm_ext.ir.sizes import most
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.code import Array, Code
 from tvm_ext.kernels.emit.formula import Formula
-from tvm_ext.kernels.emit.indices import INDEX, Index, greatest, least, quotient
+from tvm_ext.kernels.emit.indices import INDEX, Index, greatest, least
 from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.vectors import Value
 from tvm_ext.kernels.kernel import Kernel, Schedule, schedules_of
@@ -24,7 +24,7 @@ from tvm_ext.kernels.library.blocked import Blocked, BlockedMatcher, read_blocks
 from tvm_ext.kernels.library.matmul import Matmul, MatmulMatcher
 from tvm_ext.kernels.loops.blocks import Blocks
 from tvm_ext.kernels.loops.contraction import Contraction
-from tvm_ext.kernels.loops.panel import widen
+from tvm_ext.kernels.loops.panel import panel_of, widen
 from tvm_ext.kernels.select.anchors import Weights
 from tvm_ext.kernels.select.formulas import Declined, Operands
 from tvm_ext.kernels.select.matcher import Fused, Matcher, Proposal
@@ -68,10 +68,8 @@ class Lookup(Kernel):
     ) -> Iterator[tuple[Index, Value]]:
         c = self.table
         assert isinstance(c, Contraction)
-        width, zeros = (c.strip or vectors) * c.lanes, c.panel(packed, 0).zeros
-        first = code.hold(quotient(unit, width) * width)
-        # The last panel is narrower, and the last strip is padded.
-        stride = width if c.strip else code.hold(least(width, c.vectors * c.lanes - first))
+        zeros = c.panel(packed, 0).zeros
+        first, stride = panel_of(code, unit, c.vectors * c.lanes, c.lanes, vectors, c.strip)
         for channel in code.loop(c.channels):
             stored = packed[0].load(first * c.depth + channel * stride + unit - first)
             weight = widen(stored, "float32")

@@ -2,7 +2,7 @@
 
 Each lane of a vector has a word of one output's levels. A shift and a mask take the levels of one
 step out of it, already where the product wants them. Words, scales and zero points each form
-panels, like a contraction's.
+panels, or strips, like a contraction's.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,17 +12,19 @@ import numpy as np
 
 from tvm_ext.ir.quantized_arrays import QuantizedArray
 from tvm_ext.kernels.emit.code import Array, Code
-from tvm_ext.kernels.emit.indices import Index, ceil_div, least, quotient
+from tvm_ext.kernels.emit.indices import Index
 from tvm_ext.kernels.emit.vectors import (
     Value,
     convert,
     joined,
+    lanes_of,
     literal,
+    pick,
     reinterpret,
     splat,
     vector_type,
 )
-from tvm_ext.kernels.loops.panel import narrowest
+from tvm_ext.kernels.loops.panel import in_strips, narrowest, panel_of
 
 _WORD_BITS = 32
 
@@ -38,6 +40,7 @@ class Blocks:
     scale_dtype: str
     lanes: int = 1
     step: int = 1  # levels that the product sums into each lane at once
+    strip: int = 0  # see `Contraction.strip`
     signed: bool = False  # whether it takes them less `centre`, in the upper bits of a byte
 
     @staticmethod
@@ -90,15 +93,33 @@ class Blocks:
             words |= fields[..., number].astype("uint32") << self._shift(number)
         matrices = [words.view("int32"), scales.astype(self.scale_dtype)]
         matrices += [(zeros - self.low).astype("uint8")] if self.zero is None else []
-        return [self._in_panels(matrix, vectors * self.lanes) for matrix in matrices]
+        return [self._in_panels(matrix, vectors) for matrix in matrices]
+
+    def locate(self, first: Index, vectors: int, rows: int, row: Index, vector: Index) -> Index:
+        """Of one vector in the panel from `first` on, in an array with `rows` for each output."""
+        if not self.strip:
+            return (first * rows + row * vectors + vector) * self.lanes
+        return (in_strips(first + vector, self.strip, rows) + row * self.strip) * self.lanes
+
+    @property
+    def _group(self) -> int:
+        """The levels that are spread over a word. Products of two read the words of four."""
+        return 4 if self.step == 2 else self.step
+
+    def in_order(self, data: Value) -> Value:
+        """Data in the order in which the steps take their levels."""
+        if self._group == self.step:
+            return data
+        return pick([data], [n - n % 4 + (0, 2, 1, 3)[n % 4] for n in range(lanes_of(data))])
 
     def _shift(self, number: int) -> int:
         """Where a word has the level with this number."""
-        step, part = divmod(number, self.step)
-        return part * _WORD_BITS // self.step + step * self.bits
+        group, part = divmod(number, self._group)
+        return part * _WORD_BITS // self._group + group * self.bits
 
-    def _in_panels(self, matrix: np.ndarray, width: int) -> np.ndarray:
-        padded = np.pad(matrix, [(0, -self.units % self.lanes), (0, 0)])
+    def _in_panels(self, matrix: np.ndarray, vectors: int) -> np.ndarray:
+        width = (self.strip or vectors) * self.lanes
+        padded = np.pad(matrix, [(0, -self.units % (width if self.strip else self.lanes)), (0, 0)])
         panels = (padded[first:][:width].T.ravel() for first in range(0, len(padded), width))
         return np.concatenate(list(panels))
 
@@ -109,8 +130,9 @@ class Blocks:
             fields = reinterpret(words, vector_type("int8", count))
             fields <<= literal(unused - step * self.bits, "int8", count)
             return fields & literal(-1 << unused, "int8", count) if step else fields
-        mask = sum((2**self.bits - 1) << self._shift(part) for part in range(self.step))
-        shifted = words >> step * self.bits if step else words
+        mask = sum((2**self.bits - 1) << n for n in range(0, _WORD_BITS, _WORD_BITS // self.step))
+        group, part = divmod(step, self._group // self.step)
+        shifted = words >> self._shift(group * self._group + part) if step else words
         fields = shifted & literal(int(np.uint32(mask).view("int32")), "int32", self.lanes)
         parts = vector_type(
             f"{'u' * (self.step == 4)}int{_WORD_BITS // self.step}", self.lanes * self.step
@@ -121,9 +143,7 @@ class Blocks:
         self, code: Code, packed: Sequence[Array], vectors: int, unit: Index
     ) -> Iterator[tuple[Index, Value]]:
         """(column, some real numbers from there on) for one output."""
-        width, padded = vectors * self.lanes, ceil_div(self.units, self.lanes) * self.lanes
-        first = code.hold(quotient(unit, width) * width)
-        stride = code.hold(least(width, padded - first))  # the last panel is narrower
+        first, stride = panel_of(code, unit, self.units, self.lanes, vectors, self.strip)
         for block in code.loop(self.count):
             at = code.hold(first * self.count + block * stride + unit - first)
             scale = splat(convert(packed[1].load(at), "float32"), self.per_word)

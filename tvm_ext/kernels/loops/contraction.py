@@ -250,7 +250,7 @@ class Contraction:
         zeros = packed[1] if self.narrow == OFFSET_BYTES else None
         risks = packed[self.arrays - 1] if self.product.has_risks else None
         kind = self.product.weight, self.lanes * self.product.depth
-        start, strips = self.panel_start(first), (self.strip, self.panel_start(self.strip))
+        start, strips = self.panel_start(first), (self.strip, self.steps)
         return Panel(packed[0], start, *kind, zeros, first, risks, lookahead, *strips)
 
     def widening(self, vectors: int, tiles: int, room_bytes: int) -> tuple[float, bool]:

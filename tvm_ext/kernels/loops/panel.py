@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvm_ext.kernels.emit.code import LINE_BYTES, Array, Code
-from tvm_ext.kernels.emit.indices import Index, quotient, remainder
+from tvm_ext.kernels.emit.indices import Index, least, quotient, remainder
 from tvm_ext.kernels.emit.vectors import (
     Value,
     convert,
@@ -66,6 +66,21 @@ def _holds(weights: np.ndarray, dtype: str) -> bool:
         return all(np.array_equal(part.astype(dtype), part) for part in parts)
 
 
+def in_strips(vector: Index, strip: int, rows: int) -> Index:
+    """How many vectors lie before the first row of this one, where each has this many rows."""
+    return quotient(vector, strip) * (strip * rows) + remainder(vector, strip)
+
+
+def panel_of(
+    code: Code, unit: Index, units: int, lanes: int, vectors: int, strip: int
+) -> tuple[Index, Index]:
+    """The first unit of the panel or strip that holds this one, and the units in each row."""
+    width = (strip or vectors) * lanes
+    first = code.hold(quotient(unit, width) * width)
+    # The last panel is narrower, and the last strip is padded.
+    return first, width if strip else code.hold(least(width, units + -units % lanes - first))
+
+
 @dataclass(frozen=True)
 class Lookahead:
     """Fetches the next panel of weights from memory, a little with each run of this one."""
@@ -97,7 +112,7 @@ class Panel:
     risks: Array | None = None  # a flag for each vector of `array`: see `Product.risky_runs`
     lookahead: Lookahead | None = None
     strip: int = 0  # see `Contraction.strip`
-    strip_size: int = 0
+    steps: int = 0  # of each strip
 
     def step_size(self, vectors: int) -> int:
         """From the offset of one step to that of the next, in a tile of this many vectors."""
@@ -107,9 +122,7 @@ class Panel:
         """This vector of the step at an offset."""
         at = self.start + offset + vector * self.width
         if self.strip:
-            number = self.first + vector
-            at = quotient(number, self.strip) * self.strip_size + offset
-            at += remainder(number, self.strip) * self.width
+            at = in_strips(self.first + vector, self.strip, self.steps) * self.width + offset
         stored = self.array.load(at, self.width)
         if self.zeros is None:
             return widen(stored, self.dtype)

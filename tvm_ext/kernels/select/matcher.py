@@ -109,7 +109,8 @@ class Draft:
             c = c.using(self._integer_product(group, data))
         if group.weights is None:
             return c
-        weights, halves = group.weights(), self.groups.cpu.widens_float16
+        weights, cpu = group.weights(), self.groups.cpu
+        halves = cpu.widens_float16 or cpu.portable  # one copy serves all its CPUs
         if c.product.weight == "float32" and (is_disabled(NARROWING) or _is_untrained(weights)):
             return c.holding(weights, "float32")
         return c.holding(weights, narrowest(weights, c.product.weight, halves=halves))
