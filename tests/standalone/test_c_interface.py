@@ -8,6 +8,7 @@ import pytest
 from tests.standalone.support import (
     assert_prints_the_scores,
     build_for_contract,
+    keeping_sources,
     link_contract,
     output_of,
 )
@@ -19,11 +20,9 @@ STRICT = ("-Wall", "-Wextra", "-pedantic", "-Werror")
 
 @pytest.fixture(scope="module")
 def archives(tmp_path_factory):
-    """A folder with two static libraries and their C sources, which a stand-in for cc kept."""
+    """A folder with two static libraries and their C sources."""
     folder = tmp_path_factory.mktemp("archives")
-    (cc := folder / "cc").write_text(f'#!/bin/sh\ncp ./*.c "{folder}" && exec gcc "$@"\n')
-    cc.chmod(0o755)
-    build_for_contract(folder, cc=str(cc))
+    build_for_contract(folder, cc=keeping_sources(folder))
     return folder
 
 
