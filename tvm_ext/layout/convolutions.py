@@ -23,6 +23,10 @@ CONVOLUTIONS = (
     "qnn.conv2d",
     "qnn.conv2d_transpose",
 )
+_FOLDING_STEPS = 1.5  # to add up the lanes of a sum
+_WORTH_THINNING = (
+    0.65  # of a padded block's steps, which could share a kernel with their neighbours
+)
 
 
 @dataclass(frozen=True)
@@ -44,10 +48,28 @@ class Packable:
         is_packed = any(image.is_packed for image in (found.data, found.weight, found.result))
         return None if is_packed else Packable(op, found)
 
-    def packed(self, block: int, *, input_block: int | None = None, cost: int = 0) -> Variant:
-        """Only a convolution without groups can read another block than it writes."""
+    def gains_from_thin_result(self, block: int) -> bool:
+        """Whether sums along the input's channels beat those in a block that is mostly padding."""
+        found, outputs = self.found, self.found.result.channels
+        if found.groups > 1 or self.op.results[0].dtype != "float32" or 2 * outputs > block:
+            return False
+        taps = math.prod(
+            -(-a.taps // a.stride) if found.is_transposed else a.taps for a in found.window
+        )
+        steps = outputs * (-(-found.data.channels // block) * taps + _FOLDING_STEPS)
+        has_pixels = math.prod(found.result.extents[2:]) >= block
+        return has_pixels and steps <= _WORTH_THINNING * found.data.channels * taps
+
+    def packed(
+        self, block: int, *, input_block: int | None = None, is_thin: bool = False, cost: int = 0
+    ) -> Variant:
+        """Only a convolution without groups can read another block than it writes.
+
+        A thin result is one block of just its channels.
+        """
         op, found = self.op, self.found
-        data, result = _packed(found.data, input_block or block), _packed(found.result, block)
+        written = found.result.channels if is_thin else block
+        data, result = _packed(found.data, input_block or block), _packed(found.result, written)
 
         def emit(x: Placed, weight: Placed, *quantization: Placed) -> Emitted:
             depthwise = found.data.channels == found.result.channels == found.groups > 1
@@ -64,7 +86,7 @@ class Packable:
                 # A depthwise weight may come as (channels, multiplier, height, width).
                 per_group = found.data.channels // found.groups
                 kernel = kernel.reshape(found.result.channels, per_group, *kernel.shape[2:])
-                y = self._convolve(image, kernel, found.window.as_2d(), block).reshape(*physical)
+                y = self._convolve(image, kernel, found.window.as_2d(), written).reshape(*physical)
             return Emitted(y, 0 if x.with_finite_padding() is x else None)
 
         return Variant((data, *(value.plain for value in op.operands[1:]), result), emit, cost)
@@ -134,10 +156,13 @@ class Packable:
         kernel = kernel.flip(3, 5).transpose(4, 6, 1, 0, 2, 3, 5)
         one_phase = [per_group * groups, inputs, down, across]
         kernel = kernel.reshape(rows * columns, *one_phase)
+        lanes = physical[-1]
         if groups == 1:
-            padded = kernel.resize([rows * columns, physical[1] * block, *one_phase[1:]])
+            padded = kernel.resize([rows * columns, physical[1] * lanes, *one_phase[1:]])
             stacked = padded.reshape(math.prod(padded.shape[:2]), *one_phase[1:])
-            phases = self._convolve(image, stacked, window, block)
+            # Thin phases of one row share a block, in which they are interleaved already.
+            columns, lanes = (1, columns * lanes) if columns * lanes <= block else (columns, lanes)
+            phases = self._convolve(image, stacked, window, lanes)
         else:
             kernels = (
                 kernel.resize([1, *one_phase], [n, 0, 0, 0, 0]) for n in range(rows * columns)
@@ -148,9 +173,11 @@ class Packable:
                 shape = (physical[0], len(parts) * physical[1], *phases.shape[2:])
                 phases = Tensor(relay.concatenate([p.expr for p in parts], 1), shape, phases.dtype)
         batch, _, height, width, _ = phases.shape
-        tiles = phases.reshape(batch, rows, columns, physical[1], height, width, block)
+        tiles = phases.reshape(batch, rows, columns, physical[1], height, width, lanes)
         whole = tiles.transpose(0, 3, 4, 1, 5, 2, 6)
-        whole = whole.reshape(batch, physical[1], height * rows, width * columns, block)
+        whole = whole.reshape(
+            batch, physical[1], height * rows, width * forward.columns.stride, physical[-1]
+        )
         return whole.resize(physical, [0, 0, *begin, 0])
 
 

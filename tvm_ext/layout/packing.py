@@ -1,5 +1,7 @@
 """The pipeline's pass: every convolution packed, and as much as possible around it."""
 
+from dataclasses import replace
+
 import tvm
 from tvm import relay
 
@@ -32,6 +34,8 @@ def pack(graph: Graph, block: int) -> relay.Expr:
     varying = (op for op in flow.operations if not op.is_constant)
     convolutions = {op: found for op in varying if (found := Packable.read(op))}
     following = followers(flow, convolutions)
+    thin = (c for c in convolutions.values() if c.gains_from_thin_result(block))
+    blocks = {block, *(c.found.result.channels for c in thin)}
 
     def unpacked_arithmetic(op: Operation, variant: Variant) -> int:
         """Scalar code on an image costs about half of what a transform does."""
@@ -42,7 +46,7 @@ def pack(graph: Graph, block: int) -> relay.Expr:
         value, layout = max(
             zip(op.ports, variant.layouts, strict=True), key=lambda pair: pair[0].size_bytes
         )
-        if value.rank != following[op] or layout is None or layout.pieces[-1].block == block:
+        if value.rank != following[op] or layout is None or layout.pieces[-1].block in blocks:
             return 0
         return BYTE_COST * value.size_bytes
 
@@ -62,6 +66,8 @@ def _runs_on_rows(op: Operation) -> bool:
 def _ways(convolution: Packable, block: int, input_can_be_packed: bool) -> list[Variant]:
     """Without groups, plain data serves too: NCHW is NCHW1c, and NHWC is one block of all C."""
     ways = [convolution.packed(block)]
+    if convolution.gains_from_thin_result(block):
+        ways = [replace(ways[0], cost=4 * PREFERENCE), convolution.packed(block, is_thin=True)]
     channels = convolution.found.data.channels
     if convolution.found.groups == 1 and (channels < block or not input_can_be_packed):
         views = sorted({1, channels} - {block})

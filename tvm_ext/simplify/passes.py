@@ -15,10 +15,9 @@ from tvm_ext.ir.passes import (
     typed,
     with_functions,
 )
-from tvm_ext.simplify import arithmetic, chains, identities, inference, scales, tuples
+from tvm_ext.simplify import arithmetic, chains, identities, inference, pointwise, scales, tuples
 from tvm_ext.simplify.engine import Rewrites
 from tvm_ext.simplify.inlining import flatten
-from tvm_ext.simplify.pooling import PoolBeforePointwise
 from tvm_ext.simplify.user_rules import UserRule, UserRules
 from tvm_ext.support import findings
 
@@ -72,7 +71,7 @@ def PrepareInference() -> tvm.transform.Pass:
 
 def FoldScales() -> tvm.transform.Pass:
     """Move constant scales, shifts and zero padding into convolutions and dense layers."""
-    return _pass("FoldScales", Rewrites(rules=(*scales.RULES, PoolBeforePointwise)).run)
+    return _pass("FoldScales", Rewrites(rules=(*scales.RULES, *pointwise.RULES)).run)
 
 
 def _with_rules(name: str, rules: Rules, ours: _Run, **options: int) -> tvm.transform.Pass:

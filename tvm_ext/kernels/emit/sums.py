@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from tvm_ext.kernels.emit.code import Array, Code
 from tvm_ext.kernels.emit.indices import Index
-from tvm_ext.kernels.emit.vectors import Value, joined, literal, vector_type
+from tvm_ext.kernels.emit.vectors import Value, joined, literal, pick, resized, vector_type
 
 # An epilogue of more instructions runs in a loop of its own, which keeps the code small.
 UNROLLED_EPILOGUE_COST = 5
@@ -28,6 +28,16 @@ class Sums:
     def settled(self) -> Array:
         """The finished sums, by pixel and then by vector."""
         return self.registers
+
+    def lane_totals(self) -> Value:
+        """A lane for each sum, which holds the total of its lanes. There are at most `lanes`."""
+        count, zero = self.pixels * self.vectors, literal(0, self.dtype, self.lanes)
+        sums = [self.registers.load(slot) for slot in range(count)]
+        for _ in range(self.lanes.bit_length() - 1):
+            twos = zip(sums[::2], [*sums[1::2], zero], strict=False)
+            halves = ([pick(two, range(n, 2 * self.lanes, 2)) for n in (0, 1)] for two in twos)
+            sums = [self.code.hold(even + odd) for even, odd in halves]
+        return self.code.hold(resized(sums[0], count))
 
     def drain(
         self, cost: int, vectors: range | None = None, *, together: int = 1

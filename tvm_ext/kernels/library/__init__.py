@@ -9,8 +9,10 @@ from tvm_ext.kernels.library import (
     join,
     lookup,
     matmul,
+    resize,
     shuffle,
     sliding,
+    thin,
 )
 
 # A node goes to the first that takes it.
@@ -21,6 +23,8 @@ MATCHERS = (
     free_product.FreeProductMatcher,
     matmul.MatmulMatcher,
     convolution.ConvolutionMatcher,
+    thin.ThinMatcher,
+    resize.ResizeMatcher,
     shuffle.ShuffleMatcher,
     join.JoinMatcher,
     lookup.LookupMatcher,

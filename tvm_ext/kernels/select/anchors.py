@@ -17,6 +17,7 @@ from tvm_ext.ir.graph import Kind, Node
 from tvm_ext.ir.index_map import Broadcasting, Moves, Run, Slicing, Transposing
 from tvm_ext.ir.layouts import Layout, Piece
 from tvm_ext.ir.quantization import BYTE_DTYPES
+from tvm_ext.ir.resizes import Resize, read_resize
 from tvm_ext.ir.windows import Window
 from tvm_ext.kernels.emit.indices import ceil_div
 from tvm_ext.kernels.isa.cpu import Cpu
@@ -65,6 +66,18 @@ class Windowed(Group):
     counted: tuple[range, range] | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Thin(Group):
+    """A convolution whose result has narrower blocks than a vector."""
+
+    contraction: Contraction
+
+
+@dataclass(frozen=True, eq=False)
+class Resampled(Group):
+    resize: Resize
+
+
 def read_anchor(node: Node, cpu: Cpu) -> Group | None:
     """None for another kind of operator. Raises `Declined` for one that no kernel takes."""
     if convolution := read_convolution(node):
@@ -73,6 +86,12 @@ def read_anchor(node: Node, cpu: Cpu) -> Group | None:
         return _pool(node, pool, cpu.lanes)
     if matrices := read_matrix_product(node):
         return _matmul(node, matrices, cpu)
+    if resize := read_resize(node):
+        if node.tensor.dtype not in ("float32", *(() if resize.is_linear else BYTE_DTYPES)):
+            raise Declined(f"{node.op} on {node.tensor.dtype} has no kernel of ours")
+        if not (resize.rows.is_certain and resize.columns.is_certain):
+            raise Declined("the pixels that it picks depend on how TVM's code rounds")
+        return Resampled(node, None, resize)
     return None
 
 
@@ -104,7 +123,9 @@ def _convolution(node: Node, convolution: Convolution, cpu: Cpu) -> Group:
     if not _has_weights(node):
         raise Declined("its weights are computed")
     shape, packed = node.inputs[0].tensor.shape, node.inputs[1].value
-    wanted = f"NCHW{shape[-1]}c", f"OIHW{packed.shape[-2]}i{lanes}o", f"NCHW{lanes}c"
+    is_plain = groups == 1 and node.tensor.dtype == "float32" and shape[-1] == lanes
+    narrow = min(node.shape[-1], lanes) if is_plain else lanes  # the result's block
+    wanted = f"NCHW{shape[-1]}c", f"OIHW{packed.shape[-2]}i{narrow}o", f"NCHW{narrow}c"
     if (convolution.data.layout, convolution.weight.layout, convolution.result.layout) != wanted:
         raise Declined(f"its channels are not packed in blocks of {lanes}")
     batch, chunks, rows, columns, block = shape
@@ -122,17 +143,19 @@ def _convolution(node: Node, convolution: Convolution, cpu: Cpu) -> Group:
     # Channels that only pad the last block have zero weights, and are skipped.
     used = np.flatnonzero(packed[:, -1].any(axis=(0, 1, 2, 4)))
     channels -= packed.shape[4] - 1 - int(used[-1]) if used.size else 0
+
+    def weights() -> np.ndarray:
+        return packed.transpose(0, 5, 1, 4, 2, 3).reshape(vectors * narrow, -1, *packed.shape[2:4])
+
+    sizes = (narrow, chunks, inner, channels, vectors, groups)
+    if narrow < lanes:
+        return Thin(node, weights, Contraction(cpu.float_product(), batch, window, *sizes))
     if groups == 1 and all(axis.taps == 1 and not axis.is_padded for axis in window):
         if not window.is_pointwise:  # a strided pointwise convolution is a plain one on a slice
             sampled = [range(0, axis.span(axis.outputs), axis.stride) for axis in window]
             ranges: tuple[range | Run, ...] = (Run(0, batch), range(chunks), *sampled, range(inner))
             moves = (*moves, Slicing(regrouped, ranges))
         window = unit_window(1, window.pixels)
-
-    def weights() -> np.ndarray:
-        return packed.transpose(0, 5, 1, 4, 2, 3).reshape(vectors * lanes, -1, *packed.shape[2:4])
-
-    sizes = (lanes, chunks, inner, channels, vectors, groups)
     c = Contraction(cpu.float_product(), batch, window, *sizes, strip=cpu.strip)
     return Contracting(node, weights, c, moves)
 
