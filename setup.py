@@ -25,7 +25,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.10",
     packages=find_packages(include=["tvm_ext", "tvm_ext.*"]),
-    package_data={"": ["py.typed", "*.html", "*.css", "*.js", "c/*"]},
+    package_data={"": ["py.typed", "*.html", "*.css", "*.js", "*.json", "c/*"]},
     install_requires=[
         "xtc-tvm-python-bindings==0.19.0.12",
         # The TVM wheel links against this libLLVM and does not declare it.

@@ -98,6 +98,24 @@ def test_winograd(tile):
     assert len(chosen) == 3
 
 
+@pytest.mark.parametrize("late", [1, 2])
+@pytest.mark.parametrize("tile", [2, 3, 4])
+def test_winograd_with_weights_that_are_transformed_in_each_run(tile, late):
+    make, chosen = Maker(tile), []
+
+    def choose(kernel):
+        options = [s for s in schedules_of(kernel) if (s.winograd, s.late) == (tile, late)]
+        chosen.extend(options[:1])
+        return options[0] if options else None
+
+    if late == 2 and tile < 4 and HOST.registers < 32:
+        pytest.skip("the sums of four tiles need 32 registers")
+    size = 2 * tile if HOST.registers == 32 else 4
+    x = make.conv(make.input(2, 8, size, max(size - 1, 4)), 8, 36)
+    Checked([relay.nn.relu(make.conv(x, 36, 40, 3, padding=1))]).on(None, choose)
+    assert chosen
+
+
 @pytest.mark.parametrize("tile", [2, 3, 4])
 def test_winograd_matrices_correlate(tile):
     data, weight, output = toom_cook.matrices(tile)

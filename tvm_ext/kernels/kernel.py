@@ -30,6 +30,8 @@ class Schedule:
     width: int = 0  # positions in a depthwise or pooling tile
     pixels_after: int = 0  # the tile of a pointwise convolution fused behind a depthwise one
     vectors_after: int = 0
+    paired: int = 0  # 1 if the adders take a share of a matrix product
+    late: int = 0  # Winograd's weights are transformed in each run: 1 on the stack, 2 in registers
 
     def then(self, pixels: int, vectors: int) -> "Schedule":
         """With the tile of a second product."""
@@ -38,7 +40,12 @@ class Schedule:
     @property
     def packing(self) -> tuple[int, ...]:
         """Schedules that agree on this pack their weights alike."""
-        return (self.vectors, self.winograd, self.vectors_after)
+        return (self.vectors, self.transformed, self.vectors_after, self.paired)
+
+    @property
+    def transformed(self) -> int:
+        """The side of the Winograd tile that the weights are stored for, or 0."""
+        return 0 if self.late else self.winograd
 
 
 @dataclass(frozen=True)

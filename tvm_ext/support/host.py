@@ -6,6 +6,7 @@ model for a new CPU.
 
 import ctypes
 import functools
+from pathlib import Path
 
 import tvm
 
@@ -21,6 +22,25 @@ EXTENSIONS = {
     **{name: name for name in ("i8mm", "bf16", "sve", "sve2", "sme")},
     **{"dotprod": "asimddp", "fullfp16": "asimdhp", "rdm": "asimdrdm", "fp16fml": "asimdfhm"},
 }
+_FIRST_CPU = Path("/sys/devices/system/cpu/cpu0")
+
+
+@functools.cache
+def l2_bytes() -> int | None:
+    """One core's share of its L2 cache. Only Linux tells."""
+    for cache in _FIRST_CPU.glob("cache/index*"):
+        try:
+            if int((cache / "level").read_text()) == 2:
+                size = int((cache / "size").read_text().strip().removesuffix("K")) * 1024
+                threads = _cpus_in(_FIRST_CPU / "topology" / "thread_siblings")
+                return size * threads // max(_cpus_in(cache / "shared_cpu_map"), threads)
+        except (OSError, ValueError, ZeroDivisionError):  # virtual machines leave out some files
+            continue
+    return None
+
+
+def _cpus_in(mask: Path) -> int:
+    return int(mask.read_text().replace(",", ""), 16).bit_count()
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from tvm import tir
@@ -14,8 +14,10 @@ from tvm_ext.kernels.emit.indices import INDEX
 from tvm_ext.kernels.emit.steps import Bounds, Step
 from tvm_ext.kernels.emit.sums import UNROLLED_EPILOGUE_COST
 from tvm_ext.kernels.emit.vectors import Value, lanes_of, literal, reinterpret, vector_type
+from tvm_ext.kernels.isa.cores import Core, core_of
 from tvm_ext.kernels.isa.depthwise import Depthwise
 from tvm_ext.kernels.isa.product import Product
+from tvm_ext.support.host import l2_bytes
 from tvm_ext.support.target import architecture, triple
 
 KIB = 1024
@@ -40,6 +42,7 @@ class Cpu(abc.ABC):
     l2_bytes: int
     stack_bytes: int  # scratch that a kernel may put on each thread's stack
     portable: bool = False  # pack weights as every CPU of the family can read them
+    model: str = ""  # LLVM's name for the CPU
 
     def __init_subclass__(cls) -> None:
         if "family" in vars(cls):
@@ -57,7 +60,19 @@ class Cpu(abc.ABC):
         features = tuple(f for f in kind.known_features if codegen.target_has_features(f, target))
         # glibc gives a thread 8 MiB of stack, macOS 512 KiB and musl 128 KiB.
         glibc = "linux" in machine and not any(libc in machine for libc in ("musl", "android"))
-        return kind.having(features, KIB * (1024 if glibc else 64 if "musl" in machine else 256))
+        cpu = kind.having(features, KIB * (1024 if glibc else 64 if "musl" in machine else 256))
+        if cpu is None:
+            return None
+        model = str(target.attrs.get("mcpu") or "")
+        is_here = (model, machine) == (
+            codegen.llvm_get_system_cpu(),
+            codegen.llvm_get_system_triple(),
+        )
+        return replace(cpu, model=model, l2_bytes=(is_here and l2_bytes()) or cpu.l2_bytes)
+
+    @property
+    def core(self) -> Core:
+        return core_of(self.model, self.lanes)
 
     @classmethod
     @abc.abstractmethod

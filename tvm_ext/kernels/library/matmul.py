@@ -1,8 +1,8 @@
 """Matrix products: dense layers, batch_matmul, and pointwise convolutions on packed data."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Protocol
 
 import numpy as np
@@ -16,8 +16,10 @@ from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div
 from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import resized
+from tvm_ext.kernels.isa.product import Product
 from tvm_ext.kernels.kernel import Schedule, imbalance
-from tvm_ext.kernels.loops.contraction import ContractionKernel
+from tvm_ext.kernels.loops import pairs
+from tvm_ext.kernels.loops.contraction import Contraction, ContractionKernel
 from tvm_ext.kernels.loops.ending import Ending
 from tvm_ext.kernels.loops.feed import Feed
 from tvm_ext.kernels.loops.panel import Panel
@@ -51,6 +53,7 @@ class Matmul(ContractionKernel):
 
     units: int | None = None  # the result is (batch, rows, units); None if it is packed
     right: Formula | None = None  # the other factor as (batch, depth, units), unless constant
+    paired: Product | None = None  # the step of `loops/pairs.py`, if that may be used
 
     @property
     def kind(self) -> str:
@@ -78,6 +81,11 @@ class Matmul(ContractionKernel):
     def weight_bytes(self) -> int:
         return self.contraction.weight_bytes
 
+    def band_room_bytes(self, schedule: Schedule) -> int:
+        if schedule.paired:
+            return self.cpu.stack_bytes - pairs.size_bytes(self.contraction, schedule.band)
+        return self.room_bytes(schedule.band)
+
     def room_bytes(self, rows: int) -> int:
         """What a band of this many rows leaves of the stack."""
         return self.cpu.stack_bytes - self.is_staged * rows * self.contraction.pixel_bytes
@@ -89,39 +97,64 @@ class Matmul(ContractionKernel):
     def factors(self, arguments: Arguments, schedule: Schedule) -> "Factors":
         return _Factors(self, arguments, schedule)
 
+    @property
+    def in_pairs(self) -> Contraction:
+        assert self.paired
+        return replace(self.contraction, product=self.paired)
+
     def schedules(self) -> list[Schedule]:
-        c, cpu = self.contraction, self.cpu
-        row_stride = 0 if self.is_staged else self.data.loads[0][1].stride(c.input_shape, 3)
-        rows_collide = bool(row_stride) and 4 * (row_stride or 0) % _L1_SET_BYTES == 0
-        elements = c.batch * self.rows * self.columns
-        has_residual = any(view == View.whole(elements) for _, view in self.epilogue.loads)
-        found = []
-        for tile in self.tiles():
-            count, panels = (
-                ceil_div(self.modelled_rows, tile.pixels),
-                ceil_div(c.vectors, tile.vectors),
-            )
-            panel_bytes = c.weight_bytes * tile.vectors // c.vectors
-            for band in band_sizes(count):
-                rows = band * tile.pixels
-                rows = rows if is_free(self.rows) else min(rows, self.rows)
-                band_bytes, bands = rows * c.pixel_bytes, ceil_div(count, band)
-                if bool(self.right) * panel_bytes > (room_bytes := self.room_bytes(rows)):
-                    continue
-                cycles = tile.cycles * bands * band / count
-                cycles *= 1.5 if rows_collide and tile.pixels >= _L1_WAYS else 1
-                cycles += bands * c.widening(tile.vectors, band, room_bytes)[0]
-                cycles += memory_cycles(cpu, band_bytes, bands, self.weight_bytes, panels, cycles)
-                cycles += bands * c.weight_bytes / 4 if self.right else 0
-                cycles *= imbalance(c.batch * bands * panels) if self.is_parallel else 1
-                schedule = Schedule(tile.pixels, tile.vectors, rows)
-                # Overwriting a residual spares a tensor's worth of cache and of the arena.
-                cycles *= 1.05 if has_residual and not self.overwritable(schedule) else 1
-                found.append((cycles, schedule))
+        found = [option for tile in self.tiles() for option in self._banded(tile, paired=False)]
+        if self.paired:
+            c = self.in_pairs
+            for tile in tiles(
+                self.cpu, c.product, self.modelled_rows, c.vectors, c.steps, overlap=True
+            ):
+                found += self._banded(tile, paired=True)
         return [schedule for _, schedule in sorted(found)]
 
+    def _banded(self, tile: Tile, *, paired: bool) -> Iterator[tuple[float, Schedule]]:
+        """The tile's schedules that fit, with their modelled cycles."""
+        c, cpu = self.contraction, self.cpu
+        count, panels = ceil_div(self.modelled_rows, tile.pixels), ceil_div(c.vectors, tile.vectors)
+        for band in band_sizes(count):
+            rows = band * tile.pixels
+            rows = rows if is_free(self.rows) else min(rows, self.rows)
+            band_bytes, bands = rows * c.pixel_bytes, ceil_div(count, band)
+            schedule = Schedule(tile.pixels, tile.vectors, rows, paired=int(paired))
+            room_bytes = self.band_room_bytes(schedule)
+            if bool(self.right) * 4 * c.panel_start(tile.vectors) > room_bytes:
+                continue
+            cycles = tile.cycles * bands * band / count
+            if paired:
+                cycles += bands * max(rows, c.lanes // 2) * pairs.row_cycles(cpu, c)
+            else:
+                cycles *= 1.5 if self._rows_collide and tile.pixels >= _L1_WAYS else 1
+            cycles += bands * c.widening(tile.vectors, band, room_bytes)[0]
+            cycles += memory_cycles(cpu, band_bytes, bands, self.weight_bytes, panels, cycles)
+            cycles += bands * c.weight_bytes / 4 if self.right else 0
+            cycles *= imbalance(c.batch * bands * panels) if self.is_parallel else 1
+            # Overwriting a residual spares a tensor's worth of cache and of the arena.
+            cycles *= 1.05 if self._has_residual and not self.overwritable(schedule) else 1
+            yield cycles, schedule
+
+    @cached_property
+    def _rows_collide(self) -> bool:
+        if self.is_staged:
+            return False
+        stride = self.data.loads[0][1].stride(self.contraction.input_shape, 3)
+        return bool(stride and 4 * stride % _L1_SET_BYTES == 0)
+
+    @cached_property
+    def _has_residual(self) -> bool:
+        whole = View.whole(self.contraction.batch * self.rows * self.columns)
+        return any(view == whole for _, view in self.epilogue.loads)
+
     def pack(self, weights: Sequence[np.ndarray], schedule: Schedule) -> list[np.ndarray]:
-        return [] if self.right else self.contraction.pack(weights[0], schedule.vectors)
+        if self.right:
+            return []
+        if schedule.paired:
+            return pairs.pack(self.in_pairs, weights[0], schedule.vectors)
+        return self.contraction.pack(weights[0], schedule.vectors)
 
     def overwritable(self, schedule: Schedule) -> Formula | None:
         return (
@@ -135,7 +168,7 @@ class Matmul(ContractionKernel):
             ceil_div(c.vectors, schedule.vectors),
         )
         factors, ending = self.factors(arguments, schedule), self._ending(arguments)
-        held = code.variable(-1) if self.is_staged else None
+        held = code.variable(-1) if self.is_staged or schedule.paired else None
         for image, number, panel in code.tasks(c.batch, rows.bands, panels):
             band = rows.locate(code, number)
             if held:
@@ -174,13 +207,20 @@ class _Factors:
     def __init__(self, kernel: Matmul, arguments: Arguments, schedule: Schedule) -> None:
         code, c = arguments.code, kernel.contraction
         self.kernel, self.arguments, self.schedule = kernel, arguments, schedule
-        self.feed = Feed(arguments, c, kernel.data, 1, schedule.band)
+        self.feed = (
+            pairs.Pairs(arguments, kernel.in_pairs, kernel.data, schedule.band)
+            if schedule.paired
+            else Feed(arguments, c, kernel.data, 1, schedule.band)
+        )
         tiles = ceil_div(schedule.band, schedule.pixels)
-        self.room = c.room(code, schedule.vectors, tiles, kernel.room_bytes(schedule.band))
+        self.room = c.room(code, schedule.vectors, tiles, kernel.band_room_bytes(schedule))
         if kernel.right:
             self.room = code.scratch("float32", c.panel_start(schedule.vectors))
 
     def stage(self, image: Index, top: Index, rows: Index) -> None:
+        if isinstance(self.feed, pairs.Pairs):
+            self.feed.stage(image, top, rows)
+            return
         code, chunks = self.arguments.code, self.kernel.contraction.chunks
         # Finding a free row may take a division, which its chunks then share.
         runs = [(0, rows)] if isinstance(rows, int) else ((row, 1) for row in code.loop(rows))
@@ -201,12 +241,17 @@ class _Factors:
         )
 
         def multiply(top: Index, row: Index, pixels: int) -> Sums:
-            start = (0, 0, 0, row) if self.feed.is_staged else (image, 0, 0, top + row)
             panel = weights
             # Of free rows, there may be only those of a lower tile, which gains nothing from this.
             if self.room and not self.kernel.right and pixels == self.schedule.pixels:
                 with code.when(as_expr(row).equal(0)):
                     panel = weights.widened(code, self.room, c.steps, vectors)
+            if isinstance(self.feed, pairs.Pairs):
+                is_lower = pixels < self.schedule.pixels
+                return self.feed.multiply(
+                    panel, first, row, (pixels, vectors), ending, plainly=is_lower
+                )
+            start = (0, 0, 0, row) if self.feed.is_staged else (image, 0, 0, top + row)
             sums = c.start(code, packed, first, pixels, vectors, ending)
             c.add_channels(sums, self.feed.source, start, panel)
             return sums
@@ -247,4 +292,7 @@ class MatmulMatcher(Matcher):
         if group.weights is None:
             right = draft.factor(group, 1, self.groups.prologue(group), depth_last=False)
         c, units = draft.contraction(group, data), group.matrices.units if group.matrices else None
-        return draft.finish(Matmul(self.cpu, c, data, epilogue, units, right), group)
+        # A lookup reads a tied embedding from these panels, so they must hold it unscaled.
+        is_tied = any(user.op == "take" for user in group.node.inputs[1].users)
+        paired = None if right or is_tied else pairs.product_for(self.cpu, c)
+        return draft.finish(Matmul(self.cpu, c, data, epilogue, units, right, paired), group)

@@ -26,7 +26,7 @@ from tvm_ext.kernels.emit.vectors import Value, convert, joined, lanes_of, liter
 from tvm_ext.kernels.isa.cpu import KIB
 from tvm_ext.kernels.isa.depthwise import Depthwise, Row
 from tvm_ext.kernels.kernel import Kernel, Schedule, result_workload
-from tvm_ext.kernels.loops import winograd
+from tvm_ext.kernels.loops import pairs, winograd
 from tvm_ext.kernels.loops.contraction import Contraction, Source
 from tvm_ext.kernels.loops.ending import Ending
 from tvm_ext.kernels.loops.panel import UPPER_HALVES
@@ -47,6 +47,7 @@ Reader = Callable[[Index, Index, int], Value]  # some encoded pixels, from (row,
 _TILES_TRIED = 4
 _EXACT_FLOAT = 2**24
 _WORTH_KEEPING_BYTES = 96 * KIB  # a smaller tensor stays in cache between kernels anyway
+_WORTH_PARTING = 0.9  # the share of its time that a product may take in a kernel of its own
 _KEPT_WIDE_BYTES = 32 * KIB  # of weights, which each row would widen again
 
 
@@ -257,6 +258,9 @@ class SlidingMatcher(Matcher):
         """Row by row, a convolution rereads its weights or its input, so one must be small."""
         c = group.contraction
         if group.matrices or c.groups > 1 or winograd.applies(c):
+            return False
+        stays_cached = group.node.tensor.size_bytes <= 0.6 * self.cpu.l2_bytes
+        if stays_cached and group.is_plain_product and pairs.share(self.cpu, c) < _WORTH_PARTING:
             return False
         reread = min(c.weight_bytes, group.node.inputs[0].tensor.size_bytes)
         return group.node.tensor.shape[3] >= 6 and reread <= self.cpu.l2_bytes // 4

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tvm_ext.kernels.emit.indices import ceil_div
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.isa.product import Product
-from tvm_ext.kernels.loops.traffic import L1_BYTES, L2_BYTES
+from tvm_ext.kernels.loops.traffic import L1_BYTES
 
 MOST_PIXELS = 16
 
@@ -35,7 +35,7 @@ def tiles(
             rows = [(high, ceil_div(pixels, high))] if overlap else _cut(pixels, high)
             columns = _cut(vectors, wide)
             cycles = sum(
-                m * n * product.cost.cycles(h, w, w * streamed / L2_BYTES)
+                m * n * product.cost.cycles(h, w, w * streamed / cpu.core.l2_bytes_per_cycle)
                 for h, m in rows
                 for w, n in columns
             )

@@ -73,6 +73,20 @@ def spread(m: int, point: int, values: Sequence[Value]) -> Value:
     return _dot(matrices(m, _are_integers(values))[1][point], values)
 
 
+def evaluated(code: Code, m: int, values: Sequence[Value]) -> list[Value]:
+    """The weight transform of three floats at every point, but for the `spreading_gains`."""
+    points, (low, middle, high) = POINTS[m], values
+    results = [_dot([1, point, point**2], values) for point in points] + [high]
+    for i in _opposites(points):
+        even = code.hold(_dot([1, points[i] ** 2], [low, high]))
+        results[i : i + 2] = [_dot([1, point], [even, middle]) for point in points[i : i + 2]]
+    return results
+
+
+def spreading_gains(m: int) -> np.ndarray:
+    return 1 / _scales(m, False)
+
+
 def collapse(code: Code, m: int, values: Sequence[Value]) -> list[Value]:
     """The output transform of m + 2 values."""
     whole = _are_integers(values)

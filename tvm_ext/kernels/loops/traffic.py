@@ -4,10 +4,6 @@ from tvm_ext.kernels.emit.indices import ceil_div
 from tvm_ext.kernels.isa.cpu import KIB, Cpu
 
 L1_BYTES = 24 * KIB  # of the cache, what a panel of weights can keep
-# What one core gets in a cycle.
-MEMORY_BYTES = 4.0  # from beyond its L2
-L2_BYTES = 24.0
-_SWEEP_CYCLES = 150  # to start one panel on one band: cold lines and mispredicted branches
 
 
 def band_sizes(total: int) -> list[int]:
@@ -24,11 +20,17 @@ def memory_cycles(
     def missing(resident_bytes: float) -> float:
         return min(max(resident_bytes / cpu.l2_bytes - 0.5, 0) / 0.75, 1)
 
+    core = cpu.core
     weight_reads = 1 + (bands - 1) * missing(weight_bytes + 2 * band_bytes)
     band_reads = 1 + (panels - 1) * missing(band_bytes + 2 * weight_bytes / panels)
-    far = (weight_bytes * weight_reads + band_bytes * bands * band_reads) / MEMORY_BYTES
-    near = bands * (weight_bytes + panels * band_bytes) / L2_BYTES
+    far = (
+        weight_bytes * weight_reads + band_bytes * bands * band_reads
+    ) / core.memory_bytes_per_cycle
+    near = bands * (weight_bytes + panels * band_bytes) / core.l2_bytes_per_cycle
     # Prefetching hides most of the traffic, until it outlasts the arithmetic.
     return (
-        0.3 * far + max(0.7 * far - busy_cycles, 0) + 0.12 * near + _SWEEP_CYCLES * bands * panels
+        0.3 * far
+        + max(0.7 * far - busy_cycles, 0)
+        + 0.12 * near
+        + core.sweep_cycles * bands * panels
     )

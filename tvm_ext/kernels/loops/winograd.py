@@ -3,7 +3,8 @@
 A band of tiles is transformed onto the stack. For each panel of weights, one small matrix product
 per point of the transformed tile follows, and then the transform back, with the epilogue.
 
-Weights that are stored narrow stay so, and are transformed a row of points at a time. Integers are
+Weights that are stored narrow stay so, and are transformed a row of points at a time. So are
+float32 ones if they would otherwise take too long to arrive from memory. Integers are
 transformed in int16 by whole numbers. That gives a multiple of the result, modulo 2^32, which is
 divided out exactly.
 """
@@ -24,19 +25,31 @@ from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, digits_of, greatest, least
 from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.steps import Bounds
-from tvm_ext.kernels.emit.sums import UNROLLED_EPILOGUE_COST
+from tvm_ext.kernels.emit.sums import UNROLLED_EPILOGUE_COST, Sums
 from tvm_ext.kernels.emit.vectors import Value, convert, literal, splat, vector_type
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.kernel import Schedule, imbalance
 from tvm_ext.kernels.loops.contraction import Contraction, ContractionKernel, Source
-from tvm_ext.kernels.loops.panel import Panel
+from tvm_ext.kernels.loops.panel import Lookahead, Panel
 from tvm_ext.kernels.loops.tile import tiles
-from tvm_ext.kernels.loops.toom_cook import POINTS, collapse, expand, gain, matrices, spread
+from tvm_ext.kernels.loops.toom_cook import (
+    POINTS,
+    collapse,
+    evaluated,
+    expand,
+    gain,
+    matrices,
+    spread,
+    spreading_gains,
+)
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
 
 SWITCH = "Winograd"  # in `disabled_pass`, this keeps every weight at its own size
 _INT16 = (-(2**15) + 1, 2**15 - 1)
-_SPREADING_CYCLES = 3.5  # for a vector of transformed weights, most of them to store it
+# For a vector of transformed weights, most of them to store it.
+_SPREADING_CYCLES = {"int32": 3.5, "float32": 7}
+_IN_REGISTERS = 2  # a schedule's `late`, if no transformed weight is stored at all
+_SPREADING_REGISTERS = 7
 
 
 def applies(c: Contraction) -> bool:
@@ -53,21 +66,25 @@ def _has_form(c: Contraction) -> bool:
 class Plan:
     contraction: Contraction  # with the product for transformed values
     sides: tuple[int, ...]  # of the tiles that may be used
+    may_grow: bool = False  # whether the library may hold transformed weights
 
     @staticmethod
     def of(cpu: Cpu, c: Contraction, data: Formula, weights: Callable[[], np.ndarray]) -> "Plan":
-        if not _has_form(c) or (c.stored == "float32" and is_disabled(SWITCH)):
+        if not _has_form(c):
             return Plan(c, ())
         if c.product.data == "float32":
-            return Plan(c, tuple(POINTS))
+            return Plan(c, tuple(POINTS), may_grow=not is_disabled(SWITCH))
         product, (low, high) = cpu.integer_product(_INT16, _INT16), data.bounds()
         wide = replace(c, product=product, narrow="" if c.stored == product.weight else c.stored)
         return Plan(wide, _exact_sides((min(low, 0), max(high, 0)), weights()))
 
-    @property
-    def is_late(self) -> bool:
+    def is_late(self, schedule: Schedule) -> bool:
         """Whether the weights are transformed at run time, rather than stored so."""
-        return self.contraction.stored != "float32"
+        return self.contraction.stored != "float32" or bool(schedule.late)
+
+    def forms(self) -> list[Schedule]:
+        timings = (0,) if self.contraction.stored != "float32" else (0, 1)[not self.may_grow :]
+        return [Schedule(winograd=side, late=late) for side in self.sides for late in timings]
 
 
 def _exact_sides(inputs: Bounds, weights: np.ndarray) -> tuple[int, ...]:
@@ -101,32 +118,54 @@ def _products(c: Contraction, m: int) -> Contraction:
 
 def options(cpu: Cpu, plan: Plan) -> list[tuple[float, Schedule]]:
     """The schedules that fit, with their modelled cycles."""
-    c, found = plan.contraction, []
-    for m in plan.sides:
+    c, core, found = plan.contraction, cpu.core, []
+    for form in plan.forms():
+        m, is_late = form.winograd, plan.is_late(form)
         points, count, steps = (m + 2) ** 2, math.prod(_grid(c, m)), c.steps // 9
-        weight_bytes = (c if plan.is_late else _products(c, m)).weight_bytes
+        weight_bytes = (c if is_late else _products(c, m)).weight_bytes
         for tile in tiles(cpu, c.product, count, c.vectors, steps, overlap=True):
             sweeps, panels = ceil_div(count, tile.pixels), ceil_div(c.vectors, tile.vectors)
             row_bytes = _products(c, m).weight_bytes * tile.vectors // c.vectors // (m + 2)
             for band in band_sizes(sweeps):
                 size, bands = min(band * tile.pixels, count), ceil_div(sweeps, band)
                 band_bytes = points * size * (c.pixel_bytes + 4 * tile.vectors * c.lanes)
-                band_bytes += plan.is_late * row_bytes
+                band_bytes += is_late * row_bytes
                 if band_bytes > cpu.stack_bytes:
                     continue
                 cycles = tile.cycles * points * (1 + 6 / steps) * bands * band / sweeps
                 cycles += memory_cycles(cpu, band_bytes, bands, weight_bytes, panels, cycles)
-                cycles += bands * size * points * (2 + m / 2) * (c.chunks + c.vectors)
-                cycles += plan.is_late * bands * points * steps * c.vectors * _SPREADING_CYCLES
+                cycles += (
+                    bands * size * points * (4 + m) * core.transform_cycles * (c.chunks + c.vectors)
+                )
+                cycles += (
+                    is_late
+                    * bands
+                    * points
+                    * steps
+                    * c.vectors
+                    * _SPREADING_CYCLES[c.product.total]
+                )
                 cycles *= imbalance(bands * panels)
-                found.append((cycles, Schedule(tile.pixels, tile.vectors, size, winograd=m)))
+                found.append(
+                    (cycles, replace(form, pixels=tile.pixels, vectors=tile.vectors, band=size))
+                )
+    for m in plan.sides if c.product.data == "float32" else ():
+        points, count = (m + 2) ** 2, math.prod(_grid(c, m))
+        band_bytes = points * count * (c.pixel_bytes + 4 * c.lanes)
+        if (
+            m + 2
+        ) * count <= cpu.registers - _SPREADING_REGISTERS and band_bytes <= cpu.stack_bytes:
+            cycles = points * c.steps // 9 * c.vectors * (count + 2) / 2
+            cycles += memory_cycles(cpu, band_bytes, 1, c.weight_bytes, c.vectors, cycles)
+            cycles += count * points * (4 + m) * core.transform_cycles * (c.chunks + c.vectors)
+            found.append((cycles, Schedule(count, 1, count, winograd=m, late=_IN_REGISTERS)))
     return found
 
 
 def pack(plan: Plan, weights: np.ndarray, schedule: Schedule) -> list[np.ndarray]:
     """Panel by panel, since the transformed weights are up to four times as large."""
     c = plan.contraction
-    if plan.is_late:
+    if plan.is_late(schedule):
         return c.pack(weights, schedule.vectors)
     transform, products = matrices(schedule.winograd)[1], _products(c, schedule.winograd)
     both = np.kron(transform, transform).astype("float32")
@@ -162,7 +201,11 @@ class Loops:
         self.inputs = _Planes(self.code, product.data, points, self.chunks * plane)
         self.sums = _Planes(self.code, product.total, points, schedule.vectors * plane)
         row = (self.m + 2) * c.depth * schedule.vectors * c.lanes
-        self.room = self.code.scratch(product.weight, row) if plan.is_late else None
+        self.room = (
+            self.code.scratch(product.weight, row)
+            if plan.is_late(schedule) and schedule.late != _IN_REGISTERS
+            else None
+        )
         is_whole = product.total == "int32"
         self.shift = self.code.opaque(_doublings(self.m)) if is_whole else 0
 
@@ -176,7 +219,10 @@ class Loops:
                 for chunk, corner, offset in self._tiles(self.chunks, top):
                     self._transform_input((image, chunk, *corner), offset)
             for first, vectors in code.piece(panel, c.vectors, width):
-                self._multiply(first, vectors)
+                if self.schedule.late == _IN_REGISTERS:
+                    self._multiply_in_registers(first)
+                else:
+                    self._multiply(first, vectors)
             first = panel * width
             for vector, corner, offset in self._tiles(least(width, c.vectors - first), top):
                 self._transform_output((image, first + vector, *corner), offset)
@@ -210,6 +256,41 @@ class Loops:
             for j in code.loop(side):
                 panel = replace(c, strip=0).panel([self.room], 0, ahead)
                 self._multiply_point(row * side + j, panel, j * point_size, vectors)
+
+    def _multiply_in_registers(self, vector: Index) -> None:
+        """For so few tiles that the sums of a whole row of points fit the registers."""
+        code, c, side, stride = self.code, self.contraction, self.m + 2, self.inputs.stride
+        packed = self.arguments.packed
+        panel, gains = c.panel(packed, vector), spreading_gains(self.m)
+        lines = ceil_div(c.weight_bytes // c.vectors, LINE_BYTES * side * c.depth)
+        ahead = Lookahead(packed[0], code.variable(c.panel_start(vector + 1)), lines)
+        for row in range(side):
+            sums = Sums(code, "float32", c.lanes, side * self.band, 1).start()
+            for first, count in code.pieces(c.depth, c.lanes):
+                for lane in code.loop(count):
+                    ahead.advance(code)
+                    at, x = code.hold((first + lane) * panel.step_size(1)), first * self.band + lane
+                    taps = [panel.load(at + n * c.depth * panel.step_size(1), 0) for n in range(9)]
+                    columns = [
+                        code.hold(evaluated(code, self.m, taps[j::3])[row]) for j in range(3)
+                    ]
+                    for j, weight in enumerate(map(code.hold, evaluated(code, self.m, columns))):
+                        for tile in code.loop(self.band, unroll=True):
+                            place = (row * side + j) * stride + x + tile * c.lanes
+                            value, slot = (
+                                self.inputs.array.load(place, c.lanes, 0),
+                                j * self.band + tile,
+                            )
+                            code.store(
+                                sums.registers, slot, value * weight + sums.registers.load(slot)
+                            )
+            for j in range(side):
+                gain = literal(gains[row] * gains[j], "float32", c.lanes)
+                for tile in code.loop(self.band, unroll=True):
+                    total = sums.registers.load(j * self.band + tile) * gain
+                    code.store(
+                        self.sums.array, (row * side + j) * self.sums.stride + tile * c.lanes, total
+                    )
 
     def _multiply_point(self, point: Index, panel: Panel, offset: Index, vectors: int) -> None:
         code, band, pixels = self.code, self.band, self.schedule.pixels

@@ -45,7 +45,7 @@ class X86(Cpu):
         return 16 // self.lanes if self.portable else 0
 
     def float_product(self) -> Product:
-        return Product(COST, spare_registers=1 if "fma" in self.features else 2)
+        return Product(self.core.step, spare_registers=1 if "fma" in self.features else 2)
 
     def integer_product(self, inputs: Bounds, weights: Bounds) -> Product:
         if self._has_vnni and fit_bytes(inputs, weights):
