@@ -3,7 +3,7 @@
 import hashlib
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from testbed import arm
 from tvm_ext.checking.comparison import largest_error
 from tvm_ext.checking.inputs import random_inputs
 from tvm_ext.checking.peers import run_peer
+from tvm_ext.support.errors import explained
 
 _ONE_THREAD = {"TVM_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
 
@@ -38,7 +39,7 @@ class Subject:
     inputs: dict[str, np.ndarray]
 
     @staticmethod
-    def load(path: Path, shapes: dict[str, tuple[int, int]]) -> "Subject":
+    def load(path: Path, shapes: Mapping[str, Sequence[int]]) -> "Subject":
         mod, params = tvm_ext.load(path, shapes=shapes or None)
         return Subject(path.resolve(), mod, params, random_inputs(mod, as_indices=True))
 
@@ -58,9 +59,10 @@ class Counter:
 
     def ours(self, subject: Subject, core: Core) -> tuple[Count, float]:
         """The count, and how far the emulated outputs are from the model's reference."""
+        with explained(f"{subject.path}: its own runtime fails on it", "Choose another model."):
+            _, expected = run_peer(subject.path, subject.inputs)
         with tvm.transform.PassContext(opt_level=3):
             built = tvm_ext.build(subject.mod, arm.target_of(core.name), params=subject.params)
-        _, expected = run_peer(subject.path, subject.inputs)
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             built.export_library(folder / "model.so", cc=arm.COMPILER)

@@ -8,6 +8,7 @@ from benchmarks.instructions.cores import CORES
 from benchmarks.instructions.counting import Count, Counter, Subject
 from benchmarks.models.catalogue import CACHE, INT8, MODELS, obtain
 from testbed import arm
+from tvm_ext import Error
 
 _DEFAULT_MODELS = ["tflm_mobilenet_v2_int8", "tiny_resnet_int8", "tiny_vww_f32"]
 _ERROR_BOUND = 1e-3  # for floats; int8 has to be exact
@@ -25,11 +26,20 @@ def _row(model: str, core: str, ours: Count, peer: Count, error: float) -> str:
     )
 
 
+def _shape(text: str) -> tuple[str, list[int]]:
+    name, _, extents = text.rpartition("=")
+    return name, [int(extent) for extent in extents.split(",")]
+
+
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "models", nargs="*", default=_DEFAULT_MODELS, metavar="MODEL",
         help="a .tflite or .onnx file, or the name of one of the benchmark's models",
+    )  # fmt: skip
+    parser.add_argument(
+        "--shape", action="append", type=_shape, default=[], metavar="NAME=1,3,224,224",
+        help="fix the free dimensions of a file's input",
     )  # fmt: skip
     parser.add_argument("--cores", nargs="+", choices=CORES, default=["cortex-a76"], metavar="CORE")
     parser.add_argument(
@@ -55,7 +65,8 @@ def main() -> None:
         model = MODELS.get(name)
         if model and model not in present:
             continue
-        subject = Subject.load(model.path, model.shapes) if model else Subject.load(Path(name), {})
+        path, shapes = (model.path, model.shapes) if model else (Path(name), dict(options.shape))
+        subject = Subject.load(path, shapes)
         exact = model is not None and model.group == INT8
         for core in map(CORES.__getitem__, options.cores):
             ours, error = counter.ours(subject, core)
@@ -68,4 +79,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except Error as error:
+        sys.exit(str(error))

@@ -1,15 +1,18 @@
 """Where the instructions of one inference go."""
 
 import bisect
+import re
 import subprocess
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from benchmarks.instructions.pricing import disassemble
-from benchmarks.instructions.tracing import Block
+from benchmarks.instructions.tracing import INSTRUCTION_BYTES, Block
 
 _ROWS = 16
+_PRODUCT = re.compile(r"(fmla|sdot|smlal2?|smmla) ")
+_SPILL = re.compile(r"stu?[rp] q\d.*\[sp")
 
 
 def describe(blocks: Sequence[Block], maps: str, listed: int) -> str:
@@ -26,6 +29,13 @@ def describe(blocks: Sequence[Block], maps: str, listed: int) -> str:
         ", ".join(f"{name} {count / total:.1%}" for name, count in shares.most_common(_ROWS))
         for shares in (mnemonics, functions)
     ]
+    spills = sum(
+        block.runs * sum(bool(_SPILL.match(line)) for line in listing)
+        for block, listing in zip(blocks, listings, strict=True)
+        if listing[-1].endswith(f"#-{len(block.code) - INSTRUCTION_BYTES}")
+        and any(map(_PRODUCT.match, listing))
+    )
+    lines.append(f"Vector stores to the stack in multiply-add loops: {spills:,}")
     for block, listing in zip(blocks[:listed], listings, strict=False):
         share = f"{len(listing)} instructions, {block.runs:,} times, {block.executed / total:.1%}"
         lines += [f"{name_at(block.address)}: {share}", *(f"    {line}" for line in listing)]

@@ -1,6 +1,7 @@
 """Timing several engines on one model in turns."""
 
 import contextlib
+import importlib.util
 import json
 import signal
 import statistics
@@ -19,8 +20,9 @@ PEERS = ("onnxruntime", "litert", "openvino")
 
 
 def peers_of(model: Model) -> list[str]:
-    """The first is the format's own runtime."""
-    return ["onnxruntime" if model.is_onnx else "litert"] + ["openvino"] * (model.group != INT8)
+    """The first is the format's own runtime. OpenVINO takes part where it is installed."""
+    has_openvino = model.group != INT8 and importlib.util.find_spec("openvino") is not None
+    return ["onnxruntime" if model.is_onnx else "litert"] + ["openvino"] * has_openvino
 
 
 class Engine:
