@@ -1,6 +1,6 @@
 """What a library may count on where it runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm.target import Target, codegen
 
@@ -73,7 +73,10 @@ def system_of(target: Target) -> System:
         return _cortex_m(target)
     is_known = architecture(machine) in ("x86_64", "aarch64", "arm")
     if target.kind.name == "llvm" and "linux" in machine and is_known:
-        return LINUX
+        # The libgcc of Debian's compiler for musl is glibc's, and its atomics call into that.
+        is_arm_musl = "musl" in machine and architecture(machine) == "aarch64"
+        flags = (*LINUX.compiler_flags, *["-mno-outline-atomics"] * is_arm_musl)
+        return replace(LINUX, compiler_flags=flags)
     raise Error(
         f'standalone libraries are for Linux on x86-64 and Arm, and for Cortex-M; "{target}" is '
         "neither. Choose such an llvm target, or build for TVM's runtime."

@@ -1,6 +1,7 @@
 """Running the C compiler and LLVM's tools."""
 
 import os
+import re
 import subprocess
 from collections.abc import Sequence
 from importlib import metadata
@@ -45,7 +46,8 @@ def _run(command: Sequence[Word], folder: Path | None) -> str:
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if done.returncode:
         lines = [line.strip() for line in done.stderr.splitlines() if line.strip()]
-        said = " ".join(([line for line in lines if "error" in line.lower()] + lines)[:2])
+        causes = [line for line in lines if re.search("(?i)error|undefined reference", line)]
+        said = " ".join(list(dict.fromkeys(causes + lines))[:2])
         raise Error(
             f"cannot write the library: {Path(command[0]).name} failed ({said[:400]}). Check that "
             "the temporary folder (TMPDIR) has room, and that --cc suits the target."
