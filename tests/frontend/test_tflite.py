@@ -54,6 +54,24 @@ def test_a_slice_of_a_length_counts_from_its_resolved_start(tmp_path):
         m.op("STRIDED_SLICE", [x, *bounds], options="StridedSlice", offset=True, beginMask=mask)
     assert_matches_litert(m.save(tmp_path))
 
+    m.op("STRIDED_SLICE", [x, *map(m.const, ([6], [3], [1]))], options="StridedSlice", offset=True)
+    with pytest.raises(tvm_ext.Error, match="its end lies outside an axis of 8"):
+        tvm_ext.load(m.save(tmp_path))
+
+
+def test_the_data_may_say_where_a_slice_starts(tmp_path):
+    m = Writer()
+    x, begin, ones = m.input((8, 5)), m.input((2,), "int32"), m.const([1, 1])
+    m.op("SLICE", [x, begin, m.const([3, 2])])
+    fields = {"options": "StridedSlice"}
+    m.op("STRIDED_SLICE", [x, begin, m.const([4, 2]), m.const([2, 1])], **fields, offset=True)
+    m.op(
+        "STRIDED_SLICE", [x, begin, begin, ones], **fields, beginMask=1, endMask=1, shrinkAxisMask=2
+    )
+    m.op("POW", [begin, m.const([13, 19])], "int32")
+    inputs = [m.rng.random((8, 5), "float32"), np.int32([4, 3])]
+    assert_matches_litert(m.save(tmp_path), inputs=inputs, tolerance=0)
+
 
 def test_moves_copy_the_bytes_whatever_the_scales(tmp_path):
     m, other = Writer(), ("int8", (0.1, 5))
@@ -61,6 +79,8 @@ def test_moves_copy_the_bytes_whatever_the_scales(tmp_path):
     m.op("TRANSPOSE", [x, m.const([1, 0])], *other)
     m.op("GATHER", [x, m.const([3, 0])], *other, "Gather")
     m.op("SLICE", [x, m.const([1, 1]), m.const([2, 4])], *other)
+    m.op("NEG", [x], *other)
+    m.op("BITWISE_XOR", [x, m.weights(6, dtype="int8", grid=(0.3, 9))], *other)
     m.op("MAXIMUM", [x, m.weights(6, dtype="int8", grid=(0.3, 9))], *other)
     assert_matches_litert(m.save(tmp_path))
 

@@ -16,6 +16,7 @@ from tvm_ext.frontend.from_tflite.converters import (  # noqa: F401
     movement,
     recurrent,
     resize,
+    slicing,
     stablehlo,
 )
 from tvm_ext.frontend.from_tflite.table import COMPLEX, CONTROL, QUANTIZED, REAL, SELECTING

@@ -1,6 +1,7 @@
 """Elementwise operators, softmax and reductions."""
 
 import functools
+import operator
 
 import numpy as np
 from tvm import relay
@@ -25,7 +26,7 @@ from tvm_ext.ir.builder import (
 from tvm_ext.support.errors import Error, Unsupported
 from tvm_ext.support.fixed_point import round_half_away
 
-_UNARY = {"LOGISTIC": "sigmoid", "NEG": "negative"} | {
+_UNARY = {"LOGISTIC": "sigmoid"} | {
     name: name.lower()
     for name in (
         *("ABS", "CEIL", "COS", "EXP", "FLOOR", "LOG", "LOGICAL_NOT", "RSQRT", "SIGN", "SIN"),
@@ -34,7 +35,6 @@ _UNARY = {"LOGISTIC": "sigmoid", "NEG": "negative"} | {
 }
 BINARY = {
     "MUL": "multiply",
-    "POW": "power",
     "SUB": "subtract",
 } | {
     name: name.lower()
@@ -64,12 +64,19 @@ converts_plainly(
         "ROUND": round_half_even,
     },
 )
+converts_plainly(SELECTING, {"NEG": operator.neg})
 
 
 @converts(REAL, *BINARY)
-@converts(SELECTING, "MAXIMUM", "MINIMUM")
+@converts(SELECTING, "BITWISE_XOR", "MAXIMUM", "MINIMUM")
 def binary(op: Operator, a: Tensor, b: Tensor) -> Tensor:
     return scales.fused(op, elementwise(BINARY[op.name], a, b))
+
+
+@converts(REAL, "POW")
+def power(op: Operator, x: Tensor, exponent: Tensor) -> Tensor:
+    wide = x.dtype if x.is_float else "float64"
+    return elementwise("power", x.astype(wide), exponent.astype(wide)).astype(x.dtype)
 
 
 @converts(REAL, "DIV")
@@ -77,9 +84,9 @@ def binary(op: Operator, a: Tensor, b: Tensor) -> Tensor:
 def divide(op: Operator, a: Tensor, b: Tensor) -> Tensor:
     """LiteRT fails on an integer divisor of zero. Here it counts as one, so nothing traps."""
     if not b.is_float and (b.array is None or np.isin(b.array, (0, -1)).any()):
-        negates = b.equals(-1)  # which would trap on the lowest integer
-        a = where(negates, -a, a)
-        b = where(elementwise("logical_or", negates, b.equals(0)), b.like(1), b)
+        b = where(b.equals(0), b.like(1), b)
+        if b.dtype.startswith("int"):  # -1 would trap on the lowest integer
+            a, b = where(b.equals(-1), -a, a), where(b.equals(-1), b.like(1), b)
     if op.name == "FLOOR_MOD":
         return arrays.floor_mod(a, b)
     return scales.fused(op, elementwise("divide" if op.name == "DIV" else "floor_divide", a, b))

@@ -115,51 +115,6 @@ def _zero(op: Operator, x: Tensor) -> Tensor:
     return x.like(result.zero_point if result.quantization and not x.is_float else 0)
 
 
-@converts(SELECTING, "SLICE")
-def slice_(op: Operator, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
-    slices = {}
-    for axis, (extent, start, count) in enumerate(
-        zip(x.shape, begin.ints(), size.ints(), strict=True)
-    ):
-        slices[axis] = slice(start, extent if count == -1 else start + count)
-        if not 0 <= start <= slices[axis].stop <= extent:
-            raise Error(f"{count} values from {start} on lie outside an axis of {extent}")
-    return x.sliced(slices)
-
-
-@converts(SELECTING, "STRIDED_SLICE")
-def strided_slice(op: Operator, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
-    def has(mask: str, position: int) -> bool:
-        return bool(op.option(f"{mask}Mask") >> position & 1)
-
-    index: list = []
-    bounds = list(zip(begin.ints(), end.ints(), strides.ints(), strict=True))
-    is_length = op.option("Offset")
-    for position, (start, stop, step) in enumerate(bounds):
-        ellipsis, new, shrink, from_start, to_end = (
-            has(mask, position) for mask in ("Ellipsis", "NewAxis", "ShrinkAxis", "Begin", "End")
-        )
-        if ellipsis or new:
-            index.append(... if ellipsis else None)
-        elif shrink:
-            index.append(0 if from_start else start)
-        else:
-            part = slice(None if from_start else start, None if to_end else stop, step)
-            if is_length and not to_end:  # from where the slice really starts
-                later = sum(not has("NewAxis", i) for i in range(position, len(bounds)))
-                axis = -later if ... in index else len(index) - index.count(None)
-                first = part.indices(x.shape[axis])[0]
-                part = slice(part.start, first + stop if first + stop >= 0 else None, step)
-            index.append(part)
-    shape = np.broadcast_to(0, x.shape)[tuple(index)].shape
-    kept = [part for part in index if part is not None]
-    if ... in kept:
-        at = kept.index(...)
-        kept[at : at + 1] = [slice(None)] * (x.rank - len(kept) + 1)
-    slices = [part if isinstance(part, slice) else slice(part, part + 1 or None) for part in kept]
-    return x.sliced(dict(enumerate(slices))).reshape(*shape)
-
-
 @converts(SELECTING, "SELECT", "SELECT_V2")
 def select(op: Operator, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     by_row = op.name == "SELECT" and condition.rank == 1
