@@ -55,6 +55,14 @@ def test_the_data_may_end_a_loop_early(tmp_path):
     assert_matches_for_each(path, x=np.int32([5040] * 4), n=np.int32([0, 2, 4, 7]))
 
 
+def test_the_body_may_end_a_loop_that_has_no_first_condition(tmp_path):
+    text = LOOP.format(outputs="y, m", results="again, sum, left").replace(
+        "most, going", 'most, ""'
+    )
+    path = write(tmp_path, text, **CONSTANTS)
+    assert_matches_for_each(path, x=np.int32([5040] * 2), n=np.int32([2, 7]))
+
+
 def test_a_loop_that_may_end_early_cannot_collect(tmp_path):
     text = LOOP.format(outputs="y, m, all", results="again, sum, left, each")
     with pytest.raises(tvm_ext.Error, match="number of results"):

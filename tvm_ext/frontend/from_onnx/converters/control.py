@@ -76,15 +76,18 @@ def _selected(taken: Tensor, a: Any, b: Any) -> Any:
 def loop(
     node: Node, trips: Tensor | None = None, condition: Tensor | None = None, *initial: Value
 ) -> tuple[Value, ...]:
-    """Where the data may end it early, all its trips run, and the late ones change nothing."""
+    """Where the data may end it early, all its trips run, and the late ones change nothing.
+
+    As in ONNX Runtime, the body's condition counts even if the loop has none to start with.
+    """
     state, scanned = list(initial), []
     most = trips.array.item() if trips and trips.array is not None else None
     going = condition or Tensor.of(True)
     for step in itertools.count():
-        is_over = condition and going.array is not None and not going.array.item()
+        is_over = going.array is not None and not going.array.item()
         if is_over or (most is not None and step >= most):
             break
-        taken = going.reshape() if condition and going.array is None else None
+        taken = going.reshape() if going.array is None else None
         if most is None and (trips or taken):
             raise Unsupported("a loop whose length depends on the data is not supported")
         limits.steps(step + 1)
