@@ -20,9 +20,6 @@ _REASONS = {
         RandomNormal RandomNormalLike RandomUniform RandomUniformLike
         MULTINOMIAL RANDOM_STANDARD_NORMAL RANDOM_UNIFORM STABLEHLO_RNG_BIT_GENERATOR""",
     "it differentiates the graph": "Gradient",
-    "classical machine learning that is not implemented": """FeatureVectorizer LabelEncoder
-        LinearClassifier LinearRegressor OneHotEncoder SVMClassifier SVMRegressor
-        TreeEnsembleClassifier TreeEnsembleRegressor""",
 }
 _REASON_OF = {op: reason for reason, ops in _REASONS.items() for op in ops.split()}
 NO_KERNEL = "LiteRT has no kernel for it either"
@@ -35,7 +32,9 @@ _ONNX_MODES = {
     "`GridSample`": "integers",
     "`Resize`": "cubic or antialiased interpolation of integers, but for antialiased uint8",
     "`Scan` in set 8": "`sequence_lens`",
+    "`SVMClassifier`": "probabilities; no support vectors",
     "`TreeEnsemble`": "a `post_transform`",
+    "`TreeEnsembleClassifier`": "two classes with a score or a base value for each",
     "ONNX Runtime's attention": "packed batches, quantized or sliding caches, beam search's inputs",
 }
 _TFLITE_MODES = {

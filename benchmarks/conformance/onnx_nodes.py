@@ -1,6 +1,6 @@
 """Run ONNX's own operator tests through `tvm_ext.load` and `tvm_ext.build`.
 
-    python -m benchmarks.conformance.onnx_nodes [--sample N] [--only REGEX] [--verbose]
+    python -m benchmarks.conformance.onnx_nodes [--ordinary] [--sample N] [--only REGEX] [--verbose]
 
 Exits with 1 if a case gives a wrong value, a foreign error or a dead process.
 """
@@ -19,11 +19,13 @@ from testbed.onnx_conformance import Outcome, all_cases, is_ordinary, judge
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--ordinary", action="store_true", help="run the ordinary cases alone")
     parser.add_argument("--sample", type=int, help="run this many cases, drawn with a fixed seed")
     parser.add_argument("--only", default="", help="run the cases whose names match")
     parser.add_argument("--verbose", action="store_true", help="print each refusal too")
     options = parser.parse_args()
     cases = [case for case in all_cases() if re.search(options.only, case.name)]
+    cases = list(filter(is_ordinary, cases)) if options.ordinary else cases
     if options.sample:
         cases = random.Random(0).sample(cases, options.sample)
 

@@ -14,9 +14,9 @@ from tvm_ext.checking.peers import run_onnx_runtime
 from tvm_ext.checking.running import run_executor, run_library
 
 
-def write(folder, text, opset=21, **weights):
+def write(folder, text, opset=21, *, ml=5, **weights):
     """The model of this graph; `weights` become its initializers."""
-    imports = f'["": {opset}, "com.microsoft": 1, "ai.onnx.ml": 5, "local": 1]'
+    imports = f'["": {opset}, "com.microsoft": 1, "ai.onnx.ml": {ml}, "local": 1]'
     model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: {imports}>\n{text}")
     model.graph.initializer.extend(
         onnx.numpy_helper.from_array(np.asarray(array), name) for name, array in weights.items()

@@ -11,6 +11,7 @@ import pytest
 import tvm_ext
 from testbed.interpreter import interpret
 from testbed.onnx_conformance import Outcome, all_cases, is_ordinary, judge, prepared
+from tests.frontend.onnx_classical import ESTIMATORS, FEATURES, INPUTS
 from tests.frontend.onnx_files import floats, write, write_lines
 from tests.support import within
 from tvm_ext.checking.comparison import difference
@@ -139,6 +140,7 @@ def test_each_attribute_of_the_standard_is_read(ordinary, tmp_path, monkeypatch)
     path, inputs = write(tmp_path, KNOWN_TO_THE_RUNTIME, 11), {"x": X, "flag": np.array(False)}
     results = interpret(tvm_ext.load(path)[0], inputs)
     assert not difference(run_onnx_runtime(path, inputs), results, within(1e-5))
+    tvm_ext.load(write_lines(tmp_path, ESTIMATORS + FEATURES, INPUTS, ml=4)[0])
     for case in ordinary:
         if any(unread[node.op_type] for node in case.model.graph.node):
             onnx.save(prepared(case)[0], path := tmp_path / "case.onnx")

@@ -11,6 +11,7 @@ INERT = {
     "consumed_inputs": "a hint for reusing memory",
     "hidden_size": _RESTATES,
     "nodes_hitrates": "a hint for speed",
+    "nodes_hitrates_as_tensor": "a hint for speed",
     "output_sequence": "only permits leaving out an output",
     "round_mode": _FLOAT8,
     "saturate": _FLOAT8,
@@ -21,6 +22,10 @@ INERT = {
         f"GroupQueryAttention.{name}_norm_epsilon": "concerns inputs that are refused"
         for name in ("q", "k", "qk")
     },
+    "LabelEncoder.default_string": "concerns strings, which are refused",
+    "LinearClassifier.multi_class": "says how the model was trained",
+    "LinearRegressor.targets": _RESTATES,
+    "OneHotEncoder.zeros": "only asks for a failure on an unknown category",
     "LinearAttention.chunk_size": "a hint for speed",
     "Optional.type": "the type of an absent value",
     "SequenceEmpty.dtype": "the type of absent values",

@@ -10,6 +10,7 @@ from tvm_ext.frontend.from_onnx.converters import (  # noqa: F401
     control,
     convolution,
     einsum,
+    estimators,
     experts,
     fourier,
     fused,
