@@ -15,6 +15,7 @@ from tests.codegen.building import PASSES, barrier, build, doubling_kernel
 from tests.support import module, run, unavailable
 from tvm_ext import Error
 from tvm_ext.checking.inputs import random_inputs
+from tvm_ext.codegen import code_of
 from tvm_ext.ir.graph import TensorType
 from tvm_ext.ir.kernel_call import KernelCall
 
@@ -51,7 +52,7 @@ def many_kernels_in_numpy(x):
 
 def test_an_exported_library_runs_with_tvm_alone(many_kernels, tmp_path):
     built = build(many_kernels)
-    assert built.library.lib.imported_modules
+    assert code_of(built.library).imported_modules
     x = random_inputs(built.mod)["x"]
     np.save(tmp_path / "x.npy", x)
     built.library.export_library(tmp_path / "model.so")
@@ -267,3 +268,10 @@ def test_the_debug_executor_times_each_node(many_kernels, tmp_path):
     times = executor.run_individual(1)
     assert all(times[built.nodes[kernel["name"]]][0] > 0 for kernel in built.kernels)
     assert len(executor.profile().calls) == len(built.kernels)
+
+
+@pytest.mark.parametrize("asked, levels", [("", {"2", None}), (" -opt-level=1", {"1"})])
+def test_only_our_kernels_leave_llvms_highest_level(many_kernels, asked, levels):
+    library = build(many_kernels, f"llvm -mtriple=x86_64-linux-gnu{asked}").library
+    targets = [m["_get_target_string"]() for m in code_of(library)._collect_dso_modules()]
+    assert {(re.findall(r"-opt-level=(\d)", target) or [None])[0] for target in targets} == levels

@@ -27,9 +27,10 @@ class Body:
     workspace_bytes: tuple[int, ...]
     unaligned: frozenset[int] = frozenset()  # the pointers that are aligned only like an element
     symbol: str | None = None  # under which it is exported; without one it is private
+    is_ours: bool = False  # and so vectorised and unrolled as it should run
 
     @staticmethod
-    def of(name: str, function: tir.PrimFunc) -> Body:
+    def of(name: str, function: tir.PrimFunc, *, is_ours: bool = False) -> Body:
         """The function's body, with its large allocations turned into parameters."""
         workspaces: dict[tir.Var, int] = {}
 
@@ -48,7 +49,8 @@ class Body:
             function.body, keep_private, hoist, ["tir.For", "tir.AttrStmt", "tir.Allocate"]
         )
         tensors = [function.buffer_map[parameter].data for parameter in function.params]
-        return Body(name, (*tensors, *workspaces), statement, tuple(workspaces.values()))
+        sizes = tuple(workspaces.values())
+        return Body(name, (*tensors, *workspaces), statement, sizes, is_ours=is_ours)
 
     @cached_property
     def global_var(self) -> tvm.ir.GlobalVar:

@@ -11,7 +11,7 @@ from tvm_ext.codegen.bodies import Body, transform
 from tvm_ext.kernels import Cpu
 from tvm_ext.memory.program import ALIGNMENT
 from tvm_ext.support.microcontrollers import is_cortex_m
-from tvm_ext.support.target import triple
+from tvm_ext.support.target import architecture, triple
 
 _BODIES_PER_MODULE = 6
 _MOST_MODULES = 8
@@ -32,19 +32,37 @@ def compile_bodies(
     target = _tuned(target)
     # LLVM's command-line options are global, and a system library registers one module.
     alone = "cl-opt" in target.attrs or ("system-lib" in runtime and runtime["system-lib"])
-    count = 1 if alone or in_one else min(-(-len(bodies) // _BODIES_PER_MODULE), _MOST_MODULES)
+    shares = [bodies] if alone or in_one or len(bodies) <= _BODIES_PER_MODULE else _shares(bodies)
 
-    def optimize(mod: tvm.IRModule) -> tvm.runtime.Module:
+    def optimize(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.runtime.Module:
         with target:
             return tvm.get_global_func("target.build.llvm")(mod, target)
 
     # Passes run here, under the caller's context; only LLVM runs on other threads.
-    with ThreadPoolExecutor(workers(count)) as pool:
+    with ThreadPoolExecutor(workers(len(shares))) as pool:
         jobs = []
-        for index in range(count):
-            mod = _module(bodies[index::count], callers, target)
-            jobs.append(pool.submit(optimize, mod.with_attr("runtime", runtime)))
+        for share in shares:
+            mod = _module(share, callers, target).with_attr("runtime", runtime)
+            jobs.append(pool.submit(optimize, mod, _leveled(target, share)))
         return [job.result() for job in jobs]
+
+
+def _shares(bodies: Sequence[Body | None]) -> list[Sequence[Body | None]]:
+    """The bodies of each module. They do not depend on this machine, so neither does the code."""
+    shares: list[Sequence[Body | None]] = []
+    for is_ours in (True, False):
+        alike = [body for body in bodies if (body is None or body.is_ours) == is_ours]
+        count = min(-(-len(alike) // _BODIES_PER_MODULE), _MOST_MODULES)
+        shares += [alike[index::count] for index in range(count)]
+    return shares
+
+
+def _leveled(target: tvm.target.Target, bodies: Sequence[Body | None]) -> tvm.target.Target:
+    """On x86, level 3 only makes more copies of our kernels' loops. TVM's kernels count on it."""
+    are_ours = all(body is None or body.is_ours for body in bodies)
+    if not are_ours or architecture(triple(target)) != "x86_64":
+        return target
+    return tvm.target.Target({"opt-level": 2, **target.export()})
 
 
 def empty_module(target: str) -> tvm.runtime.Module:

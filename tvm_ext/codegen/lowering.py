@@ -246,7 +246,7 @@ class _Reader:
             if kernel.name not in self._our_kernels:
                 function = with_users_passes(kernel.function)
                 self._our_kernels[kernel.name] = (
-                    Body.of(name, function),
+                    Body.of(name, function, is_ours=True),
                     function is kernel.function,
                 )
             body, is_as_written = self._our_kernels[kernel.name]

@@ -129,7 +129,7 @@ class _Bench:
         # The result takes the place of a tensor that was used shortly before.
         warm = [len(function.params) - 1, *inputs]
         timed = stopwatch.timed(function, problem.others_bytes, warm, problem.kernel.is_parallel)
-        return Body.of(str(function.attrs["global_symbol"]), timed)
+        return Body.of(str(function.attrs["global_symbol"]), timed, is_ours=True)
 
 
 @dataclass(frozen=True)
