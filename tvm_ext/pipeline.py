@@ -19,8 +19,9 @@ from tvm_ext.customization import KeepCustomized, ReleaseCustomized, is_graph_tu
 from tvm_ext.ir.cases import split_cases
 from tvm_ext.ir.depth import require_compilable_depth, require_rewritable_depth
 from tvm_ext.ir.extremes import keep_extremes
+from tvm_ext.ir.graph import weight_bytes
 from tvm_ext.ir.modules import Arrays, as_module, bind
-from tvm_ext.ir.passes import PREFIX
+from tvm_ext.ir.passes import PREFIX, graphs_of
 from tvm_ext.ir.static import (
     is_placed_on_devices,
     obstacle_to_graph_executor,
@@ -118,11 +119,13 @@ def build(
     executor = Executor("graph") if executor is None else executor
     runtime = Runtime("cpp") if runtime is None else runtime
     mod = _bound(source, params)
+    graphs = graphs_of(mod)  # while they are held, the checks and the next pass need not read them
     cpu, tuned = read_choices(records, mod, target)
     kept = _reason_to_keep_graph(mod, targets)
     mod = _optimize(
         mod, target, cpu, backends, mod_name, rules, as_written=bool(kept), keep_weights=True
     )
+    graphs = graphs_of(mod)
     require_compilable_depth(mod)
     obstacle = obstacle_to_graph_executor(mod)
     if obstacle and executor.name == "graph":
@@ -150,9 +153,9 @@ def build(
                 **options,
             )
         assert cpu is not None
-        release_dead_weights()
-        mod = _run("Kernels", [SelectKernels(cpu, tuned.choose)], mod)
-        release_dead_weights()
+        release_dead_weights(size := weight_bytes(graphs))
+        mod, graphs = _run("Kernels", [SelectKernels(cpu, tuned.choose)], mod), []
+        release_dead_weights(size)
         return compile_library(mod, target, source=source, params=params, **options)
 
 
@@ -194,6 +197,7 @@ def build_standalone(
         cpu, tuned = read_choices(records, mod, target)
         cpu = replace(cpu, portable=portable) if cpu else CortexM.of(target)
         mod = _optimize(mod, target, cpu, backends, writer.names.model, rules, keep_weights=True)
+        graphs = graphs_of(mod)
         require_compilable_depth(mod)
         require_fixed_windows(mod)
         if obstacle := obstacle_to_planning(mod):
@@ -201,10 +205,10 @@ def build_standalone(
                 f"a standalone library cannot run this module: {obstacle}. Fix its shapes, or "
                 "bound its free dimensions with --up-to (up_to= in tvm_ext.load)."
             )
-        release_dead_weights()
+        release_dead_weights(size := weight_bytes(graphs))
         passes = [GrowInPlace(), SelectKernels(cpu, tuned.choose, packings)] if cpu else []
-        mod = _run("Kernels", passes, mod)
-        release_dead_weights()
+        mod, graphs = _run("Kernels", passes, mod), []
+        release_dead_weights(size)
         return describe_module(mod, target, memory_limit_bytes, plans_npu=True)
 
     with writing_standalone(path, resolved, cases, name=name, cc=cc) as writer:

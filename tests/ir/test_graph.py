@@ -3,7 +3,7 @@ import tvm
 from tvm import relay
 
 from tests.support import module
-from tvm_ext.ir.graph import Graph, Kind, TensorType, constant, same
+from tvm_ext.ir.graph import Graph, Kind, TensorType, constant, read_type, same
 from tvm_ext.ir.kernel_call import KernelCall
 from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.passes import graph_pass
@@ -60,3 +60,12 @@ def test_a_kernel_call_is_typed_and_read_back():
     call = KernelCall("k", function, TensorType((3,), "int8"), (0,), ("conv/1",))
     node = Graph(module(call.on([relay.var("x", shape=(2,))]))["main"].body).result
     assert KernelCall.of(node) == call
+
+
+def test_types_that_are_read_again_are_told_apart():
+    named_like_a_number = tvm.tir.SizeVar("7", "int32")
+    for _ in range(2):
+        assert read_type(relay.TensorType((7, 2), "int8")) == TensorType((7, 2), "int8")
+        assert read_type(relay.TensorType((2, 7), "int8")) == TensorType((2, 7), "int8")
+        assert read_type(relay.TensorType((7, 2), "uint8")) == TensorType((7, 2), "uint8")
+        assert read_type(relay.TensorType((named_like_a_number, 2), "int8")) is None

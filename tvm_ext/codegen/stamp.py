@@ -6,10 +6,10 @@ The stamp is the last key of the graph JSON, "metadata", where TVM's runtimes st
 from dataclasses import dataclass, field
 from typing import Any
 
-from tvm.target import Target, codegen
+from tvm.target import Target
 
 from tvm_ext.support.errors import Error
-from tvm_ext.support.target import triple
+from tvm_ext.support.target import features_of, triple
 
 VERSION = 1
 
@@ -28,7 +28,7 @@ class Stamp:
             mod_name=mod_name,
             triple=triple(target),
             cpu=str(target.attrs.get("mcpu") or "generic"),
-            features=sorted(map(str, codegen.llvm_get_cpu_features(target))),
+            features=sorted(features_of(target)),
         )
 
     @staticmethod

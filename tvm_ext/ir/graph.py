@@ -150,7 +150,7 @@ class Node(Expression):
     def index(self) -> int:
         return int(self.expr.index)
 
-    @property
+    @cached_property
     def layer(self) -> str:
         """The model's own name for the layer that this came from, or "" if it has none."""
         source = getattr(self.expr.span, "source_name", None)
@@ -210,6 +210,12 @@ class Graph:
         return [n for n in self.nodes if n.kind is Kind.CALL and (not ops or n.op in ops)]
 
 
+def weight_bytes(graphs: Sequence[Graph]) -> int:
+    """Of the constants of typed graphs."""
+    constants = (node for graph in graphs for node in graph.nodes if node.kind is Kind.CONSTANT)
+    return sum(node.tensor.size_bytes for node in constants)
+
+
 def address(tvm_object: tvm.Object) -> int:
     """The identity of a TVM object while it lives; its Python wrappers come and go."""
     return tvm_object.handle.value
@@ -232,12 +238,26 @@ def members(array: tvm.ir.Array) -> list[Any]:
 
 def read_type(relay_type: tvm.ir.Type | None) -> Type:
     if isinstance(relay_type, relay.TensorType):
-        extents: list[Any] = [*map(read_extent, members(relay_type.shape))]
-        if None not in extents:
-            return TensorType(tuple(extents), str(relay_type.dtype))
-    elif isinstance(relay_type, relay.TupleType):
+        return _read_tensor_type(relay_type)
+    if isinstance(relay_type, relay.TupleType):
         return tuple(read_type(member) for member in members(relay_type.fields))
     return None
+
+
+def _read_tensor_type(relay_type: relay.TensorType) -> TensorType | None:
+    """A model has few distinct types. Finding one takes two foreign calls, reading it a dozen."""
+    key = _structural_hash(relay_type, False)
+    if (known := _TYPES.get(key)) and _structural_equal(relay_type, known[0], False, False):
+        return known[1]
+    extents: list[Any] = [*map(read_extent, members(relay_type.shape))]
+    if None in extents:
+        return None
+    found = TensorType(tuple(extents), str(relay_type.dtype))
+    if len(_TYPES) >= _MOST_TYPES:
+        _TYPES.clear()
+    if not found.is_free:
+        _TYPES[key] = relay_type, found
+    return found
 
 
 def plain(value: Any) -> Any:
@@ -269,6 +289,11 @@ _VIEWABLE = {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32,
 }
 _HELD: weakref.WeakValueDictionary[int, Graph] = weakref.WeakValueDictionary()
 _ATTRIBUTE_NAMES: dict[str | None, list[str]] = {}  # by operator
+_OPERATORS: dict[int, tuple[tvm.ir.Op, str]] = {}  # by address
+_TYPES: dict[int, tuple[relay.TensorType, TensorType]] = {}  # by structural hash
+_MOST_TYPES = 1024
+_structural_hash = tvm.get_global_func("node.StructuralHash")
+_structural_equal = tvm.get_global_func("node.StructuralEqual")
 _KINDS = {
     relay.Var: Kind.VAR,
     relay.Constant: Kind.CONSTANT,
@@ -289,7 +314,9 @@ _PART_NAMES = {
 def _make_node(expr: relay.Expr, inputs: tuple[Node, ...]) -> Node:
     node = Node(expr, _KINDS.get(type(expr), Kind.OTHER), inputs)
     if node.kind is Kind.CALL and isinstance(op := expr.op, tvm.ir.Op):
-        node.op = str(op.name)
+        if address(op) not in _OPERATORS:
+            _OPERATORS[address(op)] = op, str(op.name)
+        node.op = _OPERATORS[address(op)][1]
     for source in inputs:
         source.users.append(node)
     return node

@@ -3,13 +3,17 @@
 import ctypes
 import gc
 
+_WORTH_RELEASING_BYTES = 16 << 20  # looking for cycles takes a tenth of a second
 
-def release_dead_weights() -> None:
+
+def release_dead_weights(weight_bytes: int) -> None:
     """Call between stages that copy all weights, or each copy adds to the peak.
 
     The nodes of a `Graph` refer to each other, so their constants live until Python looks for
     cycles. And glibc cannot put an aligned array into the hole that one of the same size left.
     """
+    if weight_bytes < _WORTH_RELEASING_BYTES:
+        return
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

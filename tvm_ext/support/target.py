@@ -1,6 +1,7 @@
 """Turning what users give as a target into a checked TVM target."""
 
 import difflib
+import functools
 import re
 
 from tvm.target import Target, codegen
@@ -63,7 +64,7 @@ def _with(target: Target, option: str, value: str | None) -> Target:
 def host_target() -> Target:
     """This machine's model of CPU, with -mattr for each extension in which it departs from that."""
     model = f"llvm -mcpu={_listed_cpu(codegen.llvm_get_system_cpu(), None)}"
-    usual = _features(Target(model))
+    usual = features_of(Target(model))
     changes = [
         "-+"[is_present] + name
         for name, is_present in probed_extensions().items()
@@ -82,7 +83,7 @@ def _require_baseline(target: Target) -> None:
     """LLVM ends the process on a target that lacks what all CPUs of its architecture have."""
     if (family := architecture(triple(target))) not in _BASELINES:
         return
-    features = _features(target)
+    features = features_of(target)
     if family == "x86_64" and "64bit" not in features:
         raise Error(
             f'"{target}" is a 32-bit CPU with the 64-bit triple {triple(target)}. '
@@ -95,8 +96,17 @@ def _require_baseline(target: Target) -> None:
         )
 
 
-def _features(target: Target) -> set[str]:
-    return set(map(str, codegen.llvm_get_cpu_features(target)))
+def features_of(target: Target) -> frozenset[str]:
+    """In LLVM's spelling."""
+    attrs = {key: target.attrs[key] for key in ("mtriple", "mcpu") if key in target.attrs}
+    features = tuple(map(str, target.attrs.get("mattr", ())))
+    return _features(*features, **{key: str(value) for key, value in attrs.items()})
+
+
+@functools.cache
+def _features(*features: str, **attrs: str) -> frozenset[str]:
+    bare = Target({"kind": "llvm", "mattr": list(features), **attrs})
+    return frozenset(map(str, codegen.llvm_get_cpu_features(bare)))
 
 
 def triple(target: Target) -> str:
@@ -109,6 +119,7 @@ def architecture(machine: str) -> str:
     return next((known for spelling, known in _ALIASES if re.fullmatch(spelling, name)), name)
 
 
+@functools.cache
 def _listed_cpu(name: str | None, machine: str | None) -> str | None:
     """The name under which TVM knows the CPU."""
     # TVM dereferences a null pointer on an architecture that its LLVM lacks.

@@ -5,6 +5,7 @@ emits, and yields the symbolic index.
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ from tvm_ext.kernels.emit.indices import (
     quotient,
     ramp,
 )
-from tvm_ext.kernels.emit.vectors import Value, lanes_of, splat, vector_type
+from tvm_ext.kernels.emit.vectors import Value, lanes_in, splat, vector_type
 
 LINE_BYTES = 64
 
@@ -40,15 +41,32 @@ class Array:
     def load(self, index: Index, lanes: int = 1, stride: int = 1) -> Value:
         if stride == 0:
             return splat(self.load(index), lanes)
-        return tir.BufferLoad(self.buffer, [ramp(index, lanes, stride)])
+        return tir.BufferLoad(self.buffer, _indices(index, lanes, stride))
+
+
+def _indices(index: Index, lanes: int, stride: int = 1) -> Sequence[Value]:
+    if isinstance(index, int) and isinstance(stride, int):
+        return _fixed_indices(index, lanes, stride)
+    return [ramp(index, lanes, stride)]
+
+
+# Each TIR node costs a foreign call. None ever changes, so the common ones are made once.
+@functools.lru_cache(maxsize=1024)
+def _fixed_indices(index: int, lanes: int, stride: int) -> Sequence[Value]:
+    return tvm.runtime.convert([ramp(index, lanes, stride)])
+
+
+@functools.cache
+def _pointer_type(dtype: str) -> tvm.ir.PointerType:
+    return tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global")
 
 
 def _flat(data: tir.Var, dtype: str, elements: int) -> Array:
-    return Array(tir.decl_buffer([as_expr(elements)], dtype, data.name, data=data), dtype)
+    return Array(tir.decl_buffer(_indices(elements, 1), dtype, data.name, data=data), dtype)
 
 
 def _pointer(name: str, dtype: str) -> tir.Var:
-    return tir.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"))
+    return tir.Var(name, _pointer_type(dtype))
 
 
 class Code:
@@ -72,7 +90,7 @@ class Code:
 
     def function(self, name: str) -> tir.PrimFunc:
         body = self._with_stack(_sequence(self._block))
-        if any(getattr(part, "kind", None) == tir.ForKind.PARALLEL for part in self._block):
+        if any(isinstance(s, tir.For) and s.kind == tir.ForKind.PARALLEL for s in self._block):
             body = tir.AttrStmt(0, "pragma_parallel_launch_point", 1, body)
         for definition in self._definitions:
             body = tir.AttrStmt(0, "pragma_import_llvm", tir.StringImm(definition), body)
@@ -96,8 +114,9 @@ class Code:
 
     def store(self, array: Array, index: Index, value: Index) -> None:
         value = as_expr(value)
-        lanes = 1 if array.dtype == str(value.dtype) else lanes_of(value)
-        self._block.append(tir.BufferStore(array.buffer, value, [ramp(index, lanes)]))
+        dtype = str(value.dtype)
+        lanes = 1 if array.dtype == dtype else lanes_in(dtype)
+        self._block.append(tir.BufferStore(array.buffer, value, _indices(index, lanes)))
 
     def prefetch(self, array: Array, index: Index) -> None:
         """Start to bring a line into the L2 cache. Any address is allowed."""
@@ -136,7 +155,7 @@ class Code:
         dtype = str(as_expr(value).dtype)
         pool, used = self._pools.get(dtype) or (_flat(_pointer("held", dtype), dtype, 1), 0)
         self._pools[dtype] = pool, used + 1
-        self.store(pool, used, value)
+        self._block.append(tir.BufferStore(pool.buffer, as_expr(value), _indices(used, 1)))
         return pool.load(used)
 
     def opaque(self, index: Index) -> Index:
@@ -217,8 +236,11 @@ class Code:
             return
         counter = tir.Var("i", self._counter)
         outer, self._block = self._block, []
-        yield counter.astype(INDEX) + start
-        first, extent = (as_expr(bound).astype(self._counter) for bound in (0, count))
+        index, first, extent = counter, as_expr(0), as_expr(count)
+        if self._counter != INDEX or not isinstance(count, int):
+            index = counter.astype(INDEX)
+            first, extent = first.astype(self._counter), extent.astype(self._counter)
+        yield index if isinstance(start, int) and not start else index + start
         outer.append(tir.For(counter, first, extent, kind, _sequence(self._block)))
         self._block = outer
 
@@ -228,10 +250,10 @@ class Code:
             pools.append((self._zero, INDEX, 1))
             body = tir.SeqStmt([tir.BufferStore(self._zero.buffer, as_expr(0), [as_expr(0)]), body])
             body = tir.AttrStmt(self._zero.buffer.data, "volatile_scope", 1, body)
+        always, on_stack = tir.const(True), tvm.runtime.convert({"disable_lower_builtin": True})
         for array, dtype, count in self._arrays + pools:
             body = tir.DeclBuffer(array.buffer, body)
-            on_stack = {"disable_lower_builtin": True}
-            body = tir.Allocate(array.buffer.data, dtype, [count], tir.const(True), body, on_stack)
+            body = tir.Allocate(array.buffer.data, dtype, [count], always, body, on_stack)
         return body
 
 

@@ -1,6 +1,7 @@
 """Index arithmetic that stays in Python integers for as long as it can."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from tvm import tir
@@ -20,11 +21,26 @@ def is_extent(*indices: Index) -> bool:
 def as_expr(index: Index) -> Value:
     if isinstance(index, sizes.Size):
         return sizes.as_tir(index, INDEX)
-    return tir.IntImm(INDEX, index) if isinstance(index, int) else index
+    return _number(index) if isinstance(index, int) else index
+
+
+@functools.lru_cache(maxsize=1024)
+def _number(value: int) -> Value:
+    return tir.IntImm(INDEX, value)
 
 
 def ramp(index: Index, lanes: int, stride: int = 1) -> Value:
     return as_expr(index) if lanes == 1 else tir.Ramp(as_expr(index), as_expr(stride), lanes)
+
+
+def scaled(index: Index, factor: int) -> Index:
+    return index if isinstance(factor, int) and factor == 1 else index * factor
+
+
+def total(terms: Iterable[Index]) -> Index:
+    """`sum`, without the foreign calls that add a zero."""
+    kept = [term for term in terms if not isinstance(term, int) or term]
+    return sum(kept[1:], kept[0]) if kept else 0
 
 
 def least(a: Index, b: Index) -> Index:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tvm_ext.ir.index_map import Shape, View
 from tvm_ext.kernels.emit.code import Array, Code
-from tvm_ext.kernels.emit.indices import Index, as_expr, digits_of, least, ramp
+from tvm_ext.kernels.emit.indices import Index, as_expr, digits_of, least, ramp, scaled, total
 from tvm_ext.kernels.emit.vectors import Value, joined, parts, splat
 
 
@@ -69,17 +69,17 @@ def locate(view: View, shape: Shape, position: Sequence[Index]) -> Index:
     axes = view.axes(shape)
     if axes is None:
         axes, position = [list(view.digits)], [_flat_index(shape, position)]
-    offset: Index = 0
+    terms: list[Index] = []
     for axis, index in zip(axes, position, strict=True):
         parts = digits_of(index, [extent for extent, _ in axis])
         for part, (_, stride) in zip(parts, axis, strict=True):
             if stride:
-                offset = offset + (part if stride == 1 else part * stride)
-    return offset + view.offset if view.offset else offset
+                terms.append(scaled(part, stride))
+    return total([*terms, view.offset])
 
 
 def _flat_index(shape: Shape, position: Sequence[Index]) -> Index:
-    return sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(position))
+    return total(scaled(index, math.prod(shape[axis + 1 :])) for axis, index in enumerate(position))
 
 
 def common_shape(views: Iterable[View], elements: int) -> Shape:

@@ -19,7 +19,11 @@ def element_type(value: Value) -> str:
 
 
 def lanes_of(value: Value) -> int:
-    return int(str(value.dtype).partition("x")[2] or 1)
+    return lanes_in(str(value.dtype))
+
+
+def lanes_in(dtype: str) -> int:
+    return int(dtype.partition("x")[2] or 1)
 
 
 def splat(value: Value, lanes: int) -> Value:
