@@ -159,10 +159,13 @@ class Code:
         return pool.load(used)
 
     def opaque(self, index: Index) -> Index:
-        """The same index, but LLVM cannot tell, so it merges no loads that depend on it."""
+        """The same index, but LLVM cannot tell, so it merges no loads that depend on it.
+
+        Nor does it search the outer loops for the best way to step an address that starts from it.
+        """
         if self._zero is None:
             self._zero = _flat(_pointer("zero", INDEX), INDEX, 1)
-        return self.hold(index + self._zero.load(0))
+        return self.hold(as_expr(index) ^ self._zero.load(0))
 
     def loop(self, stop: Index, start: Index = 0, *, unroll: bool = False) -> Iterator[Index]:
         yield from self._for(start, stop, tir.ForKind.UNROLLED if unroll else tir.ForKind.SERIAL)

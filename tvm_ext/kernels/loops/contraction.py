@@ -281,7 +281,7 @@ class Contraction:
 
     def add_channels(
         self, sums: Sums, source: Source, start: Sequence[Index], panel: Panel, offset: Index = 0,
-        *, pixels: range | None = None,
+        *, pixels: range | None = None, hides: bool = False,
     ) -> None:  # fmt: skip
         """Add one tap, whose first input is at (image, chunk, row, column)."""
         code, depth = sums.code, self.product.depth
@@ -295,7 +295,9 @@ class Contraction:
             offset = code.opaque(offset)
         for channel, count in code.pieces(self.depth, span):
             chunk = first_chunk + quotient(channel, self.padded_inner)
-            inputs = code.hold(source.locate(image, chunk, row, column, 0))
+            inputs = (code.opaque if hides else code.hold)(
+                source.locate(image, chunk, row, column, 0)
+            )
             weights = code.hold(offset + channel * (step_size // depth))
             if panel.lookahead and count == span:
                 panel.lookahead.advance(code)
@@ -324,17 +326,17 @@ class Contraction:
         panel = panel or self.panel(packed, first)
         tap_size = self.depth // self.product.depth * panel.step_size(vectors)
         for x, pixels, taps in row_tiles(code, window.columns, width):
+            # Inputs that LLVM kept for the next tap would spill.
+            hides = len(taps) > 1 and self.product.loads_single_pixels
             sums = self.start(code, packed, first, pixels, vectors, ending)
             for i in live_taps(code, window.rows, y):
                 for live, run in itertools.groupby(range(len(taps)), taps.__getitem__):
                     alike = list(run)
                     for j in code.loop(alike[-1] + 1, alike[0]) if live else ():
                         column = window.columns.source(x, j)
-                        if len(taps) > 1 and self.product.loads_single_pixels:
-                            column = code.opaque(column)  # inputs kept for the next tap would spill
                         at = (image, chunk, window.rows.source(y, i), column)
                         offset = (i * len(taps) + j) * tap_size
-                        self.add_channels(sums, source, at, panel, offset, pixels=live)
+                        self.add_channels(sums, source, at, panel, offset, pixels=live, hides=hides)
             for pixel, vector, total in ending.drain(sums):
                 yield first + vector, x + pixel, total
 
