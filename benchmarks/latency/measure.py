@@ -7,6 +7,7 @@ import signal
 import statistics
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -28,23 +29,16 @@ def peers_of(model: Model) -> list[str]:
 class Engine:
     """Stopped between its turns, so that its spinning threads take nothing from the others."""
 
-    def __init__(self, name: str, model: Model, folder: Path, threads: int) -> None:
-        is_peer = name in runners.RUNTIMES
-        path = model.path if is_peer else folder / f"{model.name}.{name}.so"
-        saved = folder / f"{model.name}.{name}.outputs.npz"
-        arguments = [
-            name if is_peer else "tvm",
-            path,
-            folder / f"{model.name}.inputs.npz",
-            threads,
-            saved,
-        ]
+    def __init__(self, runtime: str, path: Path, inputs: Path, threads: int) -> None:
+        saved = inputs.with_suffix(".outputs.npz")
+        arguments = [runtime, path, inputs, threads, saved]
         self.process = subprocess.Popen(
             [sys.executable, runners.__file__, *map(str, arguments)],
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True,
         )  # fmt: skip
-        if self._answer() != "ready\n":
-            raise RuntimeError(f"{name} cannot run {model.name}")
+        if not (answer := self._answer()):
+            raise RuntimeError(f"{runtime} cannot run {path.name}")
+        self.start: dict[str, float] = json.loads(answer)  # up to its first result
         self.outputs = list(np.load(saved).values())
 
     def turn(self) -> list[float]:
@@ -63,24 +57,31 @@ class Engine:
         return line
 
 
+def median_seconds(engines: Mapping[str, Engine], rounds: int) -> dict[str, float]:
+    turns = [{name: engine.turn() for name, engine in engines.items()} for _ in range(rounds)]
+    return {name: statistics.median(statistics.median(t[name]) for t in turns) for name in engines}
+
+
 def measure(
     model: Model, compiled: list[str], folder: Path, *, threads: int, rounds: int
 ) -> dict[str, dict]:
     """Each engine's median seconds, and its largest error over the reference's largest value."""
-    peers = peers_of(model)
+    peers, inputs = peers_of(model), folder / f"{model.name}.inputs.npz"
     with contextlib.ExitStack() as stack:
 
         def start(name: str) -> Engine:
-            return stack.enter_context(contextlib.closing(Engine(name, model, folder, threads)))
+            ours = "tvm", folder / f"{model.name}.{name}.so"
+            runtime, path = (name, model.path) if name in peers else ours
+            return stack.enter_context(contextlib.closing(Engine(runtime, path, inputs, threads)))
 
         engines = {name: start(name) for name in [*compiled, *peers]}
         expected = engines[peers[0]].outputs
         if model.group == INT8:  # LiteRT's fast kernels round otherwise than its reference ones
-            _, expected = run_peer(model.path, np.load(folder / f"{model.name}.inputs.npz"))
-        turns = [{name: engine.turn() for name, engine in engines.items()} for _ in range(rounds)]
+            _, expected = run_peer(model.path, np.load(inputs))
+        seconds = median_seconds(engines, rounds)
     return {
         name: {
-            "seconds": statistics.median(statistics.median(turn[name]) for turn in turns),
+            "seconds": seconds[name],
             "error": largest_error(
                 expected,
                 [x.reshape(like.shape) for x, like in zip(engine.outputs, expected, strict=True)],

@@ -1,7 +1,7 @@
 """One engine on one model, in a process of its own that imports only that engine.
 
-It saves its outputs, then answers each line of its standard input with a list of run times.
-Inputs are bound once, so every engine is timed on its run alone.
+It saves its outputs and prints what its start took, then answers each line of its standard input
+with a list of run times. Inputs are bound once, so every engine is timed on its run alone.
 """
 
 import json
@@ -26,6 +26,16 @@ def tvm_library(path: str, inputs: Inputs, threads: int) -> Session:
         executor["get_input"](name).copyfrom(array)
     count = executor["get_num_outputs"]()
     return executor["run"], lambda: [executor["get_output"](i).numpy() for i in range(count)]
+
+
+def standalone(path: str, inputs: Inputs, threads: int) -> Session:
+    """A path such as "model.so#avx2" asks for one instruction set."""
+    from tvm_ext import runtime
+
+    file, _, instruction_set = path.partition("#")
+    session = runtime.Session(file, threads, instruction_set=instruction_set or None)
+    outputs: Inputs = {}
+    return lambda: outputs.update(session.run(inputs)), lambda: list(outputs.values())
 
 
 def onnx_runtime(path: str, inputs: Inputs, threads: int) -> Session:
@@ -77,17 +87,29 @@ def openvino(path: str, inputs: Inputs, threads: int) -> Session:
 
 RUNTIMES: dict[str, Callable[[str, Inputs, int], Session]] = {
     "tvm": tvm_library,
+    "standalone": standalone,
     "onnxruntime": onnx_runtime,
     "litert": litert,
     "openvino": openvino,
 }
 
 
+def private_bytes() -> int:
+    """Resident memory that no file backs, so that no other process can share it. Linux only."""
+    if not os.path.exists("/proc/self/status"):
+        return 0
+    with open("/proc/self/status") as status:
+        return next(1024 * int(line.split()[1]) for line in status if line.startswith("RssAnon"))
+
+
 def main(runtime: str, path: str, inputs: str, threads: str, outputs: str) -> None:
-    run, results = RUNTIMES[runtime](path, dict(np.load(inputs)), int(threads))
+    arrays = dict(np.load(inputs))
+    before, start = private_bytes(), time.perf_counter()
+    run, results = RUNTIMES[runtime](path, arrays, int(threads))
     run()
+    facts = {"seconds": time.perf_counter() - start, "private_bytes": private_bytes() - before}
     np.savez(outputs, *results())
-    print("ready", flush=True)
+    print(json.dumps(facts), flush=True)
     for _ in sys.stdin:
         run()  # the engine before this one has emptied the caches
         times: list[float] = []

@@ -1,0 +1,1 @@
+"""Standalone libraries beside ONNX Runtime: start-up, memory, size and latency."""
