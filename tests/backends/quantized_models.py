@@ -102,7 +102,7 @@ class Network(Writer):
         counts = len(graph.operators), len(graph.outputs), len(graph.tensors)
         with contextlib.suppress(RuntimeError):
             result = LAYERS[name](self, x)
-            if 0 < np.prod(self.shape(result)) <= 4096:
+            if len(shape := self.shape(result)) == 4 and 0 < np.prod(shape) <= 4096:
                 self.earlier.append(result)
                 self.last = result
                 return True
@@ -182,6 +182,13 @@ def _unary(name, options=None, **fields):
 
 def _binary(name, options, **fields):
     return lambda m, x: m.rescaling(name, x, m.like(x), options=options, **fields)
+
+
+def _prelu(m, x):
+    """LiteRT reads the slopes of int16 data as int8, whatever the file says."""
+    dtype, shape = m.dtype.replace("16", "8"), [1, 1, m.shape(x)[3]]
+    slopes = m.const(random(m.rng, shape, dtype), dtype, (2.0**-8, m.zero(0)))
+    return m.rescaling("PRELU", x, slopes)
 
 
 def _extreme(name):
@@ -275,9 +282,7 @@ LAYERS = {
     **{name: _unary(name) for name in ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1")},
     "GELU": _unary("GELU", "Gelu"),
     "LEAKY_RELU": _unary("LEAKY_RELU", "LeakyRelu", alpha=0.1),
-    "PRELU": lambda m, x: m.rescaling(
-        "PRELU", x, m.values([1, 1, m.shape(x)[3]], (STEP[m.dtype] / 16, m.zero(0)))
-    ),
+    "PRELU": _prelu,
     "LOGISTIC": _bounded("LOGISTIC", 1, -128),
     "TANH": _bounded("TANH", 2, 0),
     "SOFTMAX": _bounded("SOFTMAX", 1, -128, "Softmax", beta=1.0),

@@ -11,7 +11,7 @@ from tvm_ext.ir.sizes import FreeExtent
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.select.anchors import Group, read_anchor
 from tvm_ext.kernels.select.formulas import MOST_MEMBERS, Declined
-from tvm_ext.kernels.select.fusible import is_elementwise, is_reshape
+from tvm_ext.kernels.select.fusible import fusible_reduction, is_elementwise, is_reshape
 
 
 class Groups:
@@ -52,6 +52,8 @@ class Groups:
                 continue
             joins = is_elementwise(node) or (is_reshape(node) and node.inputs[0] in seen)
             if not joins or node in self.claimed or node.tensor.elements != anchor.tensor.elements:
+                break
+            if _widens_for_a_reduction(node):
                 break
             seen.add(node)
             members.append(node)
@@ -106,6 +108,12 @@ class Groups:
         if any(len(node.users) != 1 for node in chain[1:]):
             return None
         return self.by_exit.get(chain[-1])
+
+
+def _widens_for_a_reduction(node: Node) -> bool:
+    """That can read the bytes itself, which take a quarter of the memory."""
+    widens = node.op == "cast" and node.inputs[0].tensor.dtype in BYTE_DTYPES
+    return widens and len(node.users) == 1 and fusible_reduction(node.users[0]) is not None
 
 
 def _is_wide(node: Node) -> bool:
