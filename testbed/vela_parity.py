@@ -22,7 +22,13 @@ class Figures:
     regions: int
     cycles: int
     sram_bytes: int
-    flash_bytes: int
+    flash_bytes: int  # the weights alone
+    file_bytes: int  # what TFLite Micro would keep in flash
+
+    def shortfalls(self, vela: "Figures") -> list[str]:
+        """The figures that are worse than Vela's own; for its estimates, by over 2%."""
+        allowed = {"host_operators": 1, "regions": 1, "cycles": 1.02, "sram_bytes": 1.02}
+        return [x for x, most in allowed.items() if getattr(self, x) > most * getattr(vela, x)]
 
 
 def of_vela(path: Path, backend: str) -> Figures:
@@ -32,7 +38,7 @@ def of_vela(path: Path, backend: str) -> Figures:
         command = [sys.executable, "-m", "ethosu.vela", str(path), "--output-dir", folder]
         command += ["--accelerator-config", system.accelerator, *system.flags]
         subprocess.run(command, check=True, capture_output=True)
-        model = tflite.Model.GetRootAs(next(Path(folder).glob("*.tflite")).read_bytes())
+        model = tflite.Model.GetRootAs(content := next(Path(folder).glob("*.tflite")).read_bytes())
         (summary,) = csv.DictReader(next(Path(folder).glob("*.csv")).read_text().splitlines())
     graph = model.Subgraphs(0)
     codes = (graph.Operators(i).OpcodeIndex() for i in range(graph.OperatorsLength()))
@@ -42,7 +48,7 @@ def of_vela(path: Path, backend: str) -> Figures:
         for memory in ("sram", "on_chip_flash", "off_chip_flash")
     )
     cycles = round(float(summary["cycles_total"]))
-    return Figures(on_npu.count(False), sum(on_npu), cycles, sram, sum(flash))
+    return Figures(on_npu.count(False), sum(on_npu), cycles, sram, sum(flash), len(content))
 
 
 def of_ours(mod: tvm.IRModule, backend: str) -> tuple[Figures, list[tvm_ext.backends.NpuRegion]]:
@@ -56,5 +62,6 @@ def of_ours(mod: tvm.IRModule, backend: str) -> tuple[Figures, list[tvm_ext.back
         sum(region.cycles for region in regions),
         max((region.sram_bytes for region in regions), default=0),
         sum(region.flash_bytes for region in regions),
+        sum(len(region.compiled) for region in regions),
     )
     return figures, regions

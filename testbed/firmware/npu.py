@@ -57,13 +57,10 @@ class _VelaFile:
         (table,) = (m.buffer for m in model.metadata if m.name == b"OfflineMemoryAllocation")
         self._offsets = model.buffers[table].data.view("<i4")[3:].tolist()
         self._graph, self._source = graph, region.source
-        stream, *self._operands = (*operator.inputs, *operator.outputs)
-        self.stream, self.weights = (
-            b"" if data is None else data.tobytes()
-            for data in (
-                model.buffers[graph.tensors[x].buffer].data for x in (stream, self._operands[0])
-            )
-        )
+        tensors: list[int] = [*operator.inputs, *operator.outputs]
+        self._operands = tensors[1:]
+        constants = (model.buffers[graph.tensors[x].buffer].data for x in tensors[:2])
+        self.stream, self.weights = (b"" if x is None else x.tobytes() for x in constants)
 
     def check(self, call: Call) -> None:
         wanted = self._operands[:8]

@@ -184,13 +184,6 @@ def _binary(name, options, **fields):
     return lambda m, x: m.rescaling(name, x, m.like(x), options=options, **fields)
 
 
-def _prelu(m, x):
-    """LiteRT reads the slopes of int16 data as int8, whatever the file says."""
-    dtype, shape = m.dtype.replace("16", "8"), [1, 1, m.shape(x)[3]]
-    slopes = m.const(random(m.rng, shape, dtype), dtype, (2.0**-8, m.zero(0)))
-    return m.rescaling("PRELU", x, slopes)
-
-
 def _extreme(name):
     return lambda m, x: m.emit(name, [x, m.values(m.shape(x), m.grid_of(x))], m.grid_of(x))
 
@@ -282,7 +275,9 @@ LAYERS = {
     **{name: _unary(name) for name in ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1")},
     "GELU": _unary("GELU", "Gelu"),
     "LEAKY_RELU": _unary("LEAKY_RELU", "LeakyRelu", alpha=0.1),
-    "PRELU": _prelu,
+    "PRELU": lambda m, x: m.rescaling(
+        "PRELU", x, m.values([1, 1, m.shape(x)[3]], (STEP[m.dtype] / 16, m.zero(0)))
+    ),
     "LOGISTIC": _bounded("LOGISTIC", 1, -128),
     "TANH": _bounded("TANH", 2, 0),
     "SOFTMAX": _bounded("SOFTMAX", 1, -128, "Softmax", beta=1.0),

@@ -20,6 +20,7 @@ from tvm_ext.ir.graph import Graph, constant, with_body
 from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.passes import typed
 from tvm_ext.ir.source_layers import intact_layers
+from tvm_ext.runtime import Session
 
 pytestmark = needs_vela
 BOARD = """
@@ -40,10 +41,8 @@ cache_mem_area=Axi0
 def assert_parity(path, backend):
     theirs = vela_parity.of_vela(path, backend)
     ours, regions = vela_parity.of_ours(tvm_ext.load(path)[0], backend)
-    assert ours.host_operators <= theirs.host_operators
-    assert 0 < ours.regions <= theirs.regions
-    assert ours.cycles <= 1.02 * theirs.cycles
-    assert ours.sram_bytes <= 1.02 * theirs.sram_bytes
+    assert regions
+    assert not ours.shortfalls(theirs), (ours, theirs)
     return regions
 
 
@@ -59,10 +58,29 @@ def test_every_layer_keeps_its_source_through_import(dtype, tmp_path):
 
 @pytest.mark.parametrize(
     ("seed", "dtype", "backend"),
-    [(9, "int8", "ethos-u55-128"), (7, "uint8", "ethos-u85-512"), (2, "int16", "ethos-u65-256")],
+    [
+        (9, "int8", "ethos-u55-128"),
+        (7, "uint8", "ethos-u85-512"),
+        (2, "int16", "ethos-u65-256"),
+        (154, "uint8", "ethos-u55-128"),  # whose SRAM is Vela's only with the latest regions
+    ],
 )
 def test_random_models_are_as_whole_and_as_cheap_as_velas(seed, dtype, backend, tmp_path):
     assert_parity(random_network(seed, dtype, 14).save(tmp_path), backend)
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        ("tiny_ad_int8", "ethos-u65-512"),
+        ("tiny_kws_int8", "ethos-u85-128"),
+        ("tiny_resnet_int8", "ethos-u55-32 --optimise Size"),
+        ("tiny_vww_int8", "ethos-u55-256 --memory-mode Sram_Only"),
+        ("tflm_person_detect", "ethos-u85-1024"),
+    ],
+)
+def test_trained_models_are_as_whole_and_as_cheap_as_velas(name, backend):
+    assert len(assert_parity(shared(f"models/{name}.tflite"), backend)) == 1
 
 
 def test_an_lstm_is_one_operator_of_a_region():
@@ -90,6 +108,17 @@ def test_a_region_has_the_bits_of_its_file_on_the_host_and_in_litert(dtype, name
     expected = run_litert(path.read_bytes(), inputs)
     assert_close(expected, run_litert(region.source, inputs), rtol=0, atol=0)
     assert_close(expected, run(library, inputs), rtol=0, atol=0)
+
+
+def test_a_standalone_library_for_this_machine_computes_its_regions_itself(tmp_path):
+    path = chain(0, "int8", ["CONV_2D", "GATHER", "ADD"]).save(tmp_path)
+    mod, _ = tvm_ext.load(path)
+    with backends.collecting_regions() as regions:
+        tvm_ext.build_standalone(mod, tmp_path / "m.so", backends=["ethos-u"])
+    inputs = spanning_inputs(mod, np.random.default_rng(0))
+    outputs = list(Session(tmp_path / "m.so").run(inputs).values())
+    assert_close(run_litert(path.read_bytes(), inputs), outputs, rtol=0, atol=0)
+    assert len(regions) == 2
 
 
 def test_a_layer_that_the_user_has_changed_is_not_taken_from_the_file(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from testbed import partition_graphs as graphs
 from tvm_ext.partition.connected import connected_regions, pieces
-from tvm_ext.partition.phases import Problem, fewest_regions
+from tvm_ext.partition.phases import Problem, fewest_regions, latest_regions
 
 
 def assert_valid(problem, regions):
@@ -57,6 +57,19 @@ def test_region_counts_reach_the_minimum(count, slack):
         found += len(regions)
         fewest += graphs.exact_minimum(problem.inputs, problem.targets)
     assert fewest <= found <= slack * fewest
+
+
+def test_the_latest_regions_are_as_few_and_hold_no_node_earlier():
+    moved = 0
+    for seed in range(100):
+        problem = random_problem(seed, 30, 1)
+        first, last = fewest_regions(problem), latest_regions(problem)
+        assert_valid(problem, last)
+        assert len(last) == len(first)
+        early, late = ({n: i for i, nodes in enumerate(x) for n in nodes} for x in (first, last))
+        assert all(early[node] <= late[node] for node in early)
+        moved += early != late
+    assert moved > 20
 
 
 def test_connected_regions_hold_together_and_cannot_merge_further():

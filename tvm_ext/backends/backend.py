@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import tvm
 from tvm import relay
@@ -44,6 +44,11 @@ class Match:
         return self.several_results or self.nodes[-1:]
 
 
+class Estimate(NamedTuple):
+    cycles: int
+    memory_bytes: int  # for working, and not for weights
+
+
 class Backend(abc.ABC):
     compiler: str  # its code generator is registered as relay.ext.<compiler>
     minor_kinds: frozenset[str] = frozenset()  # layers that are not worth a region of their own
@@ -63,6 +68,10 @@ class Backend(abc.ABC):
     def review(self, region: Callable[[], relay.Function]) -> dict[int, str]:
         """Which of a finished region's calls, by position, must go back to the host, and why."""
         return {}
+
+    def estimate(self, region: Callable[[], relay.Function]) -> Estimate | None:
+        """What a region that passed the review costs, if the back end can tell."""
+        return None
 
 
 class Chain:

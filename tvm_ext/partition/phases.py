@@ -74,6 +74,14 @@ def fewest_regions(problem: Problem) -> Regions:
     return regions[::-1]
 
 
+def latest_regions(problem: Problem) -> Regions:
+    """Like `fewest_regions`, but a node that fits several regions joins the last, not the first."""
+    last = len(problem.inputs) - 1
+    users = [[last - user for user in found] for found in reversed(problem.users)]
+    mirrored = fewest_regions(Problem(users, problem.targets[::-1]))
+    return [[last - node for node in reversed(region)] for region in reversed(mirrored)]
+
+
 class _Search:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem

@@ -1,15 +1,16 @@
 """Deciding where each call of a function runs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from tvm_ext.backends.backend import Estimate
 from tvm_ext.ir.graph import Graph, Node
 from tvm_ext.partition.connected import connected_regions, pieces
 from tvm_ext.partition.cost import Cost
 from tvm_ext.partition.dataflow import Scope, already_annotated, scopes
 from tvm_ext.partition.inline import BEGIN, END
-from tvm_ext.partition.phases import fewest_regions
+from tvm_ext.partition.phases import Problem, Regions, fewest_regions, latest_regions
 from tvm_ext.partition.regions import Region
 from tvm_ext.partition.targets import Target
 from tvm_ext.support.errors import Error, explained
@@ -18,6 +19,7 @@ from tvm_ext.support.errors import Error, explained
 _REGROUPINGS = 6
 # Weighing each unrelated part of a region costs a pass over the region.
 _MOST_PARTS_TO_WEIGH = 64
+_NEGLIGIBLE = 1.01  # what cycles or memory may grow by, for a gain in the other
 
 _Candidates = list[tuple[Region, list[list[Node]]]]  # each region with its connected parts
 
@@ -40,9 +42,10 @@ class Placement:
 def place(graph: Graph, targets: Sequence[Target], rules: Rules) -> Placement:
     placement = Placement(graph)
     chosen = _choose_targets(placement, targets, rules)
+    search = connected_regions if rules.connected else fewest_regions
     for scope in scopes(graph):
         for rounds_left in reversed(range(_REGROUPINGS)):
-            candidates = _group(scope, chosen, graph, rules)
+            candidates = _group(scope, chosen, graph, search)
             # Cheap objections go first, so that no compiler is run on a region that will change.
             refused = _slight_calls(candidates)
             if rules.cost and not (refused and rounds_left):
@@ -60,6 +63,8 @@ def place(graph: Graph, targets: Sequence[Target], rules: Rules) -> Placement:
                 placement.returned.add(node)
             if not refused:
                 break
+        if len(accepted) > 1 and not (rules.connected or rules.cost) and _estimates(accepted):
+            accepted = _cheaper(accepted, _group(scope, chosen, graph, latest_regions))
         placement.regions.extend(accepted)
     return placement
 
@@ -86,7 +91,9 @@ def _choose_targets(
     return chosen
 
 
-def _group(scope: Scope, chosen: dict[Node, Target], graph: Graph, rules: Rules) -> _Candidates:
+def _group(
+    scope: Scope, chosen: dict[Node, Target], graph: Graph, search: Callable[[Problem], Regions]
+) -> _Candidates:
     nodes = list(scope.sources)
     problem = scope.problem({node: chosen[node].name for node in nodes if node in chosen})
     return [
@@ -94,8 +101,31 @@ def _group(scope: Scope, chosen: dict[Node, Target], graph: Graph, rules: Rules)
             Region(chosen[nodes[group[0]]], [nodes[index] for index in group], graph.result),
             [[nodes[index] for index in part] for part in pieces(problem, [group])],
         )
-        for group in (connected_regions if rules.connected else fewest_regions)(problem)
+        for group in search(problem)
     ]
+
+
+def _cheaper(given: list[Region], other: _Candidates) -> list[Region]:
+    """The other grouping of the same calls, if their targets take it and say that it is better."""
+    regions = [region for region, _ in other]
+    if len(regions) > len(given) or [r.calls for r in regions] == [r.calls for r in given]:
+        return given
+    if _slight_calls(other) or any(region.objections() for region in regions):
+        return given
+    before, after = _estimates(given), _estimates(regions)
+    assert before and after
+    ratios = [max(new, 1) / max(old, 1) for old, new in zip(before, after, strict=True)]
+    return regions if max(ratios) <= _NEGLIGIBLE and math.prod(ratios) < 1 else given
+
+
+def _estimates(regions: list[Region]) -> Estimate | None:
+    """Of all together, if their targets give any."""
+    found = []
+    for region in regions:
+        if (estimate := region.estimate) is None:
+            return None
+        found.append(estimate)
+    return Estimate(sum(x.cycles for x in found), max(x.memory_bytes for x in found))
 
 
 def _slight_calls(candidates: _Candidates) -> dict[Node, str]:

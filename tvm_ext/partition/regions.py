@@ -7,6 +7,7 @@ from functools import cached_property
 import tvm
 from tvm import relay
 
+from tvm_ext.backends.backend import Estimate
 from tvm_ext.ir.composites import operators
 from tvm_ext.ir.convolutions import read_convolution, read_matrix_product
 from tvm_ext.ir.graph import Graph, Kind, Node, TensorType, address
@@ -80,6 +81,10 @@ class Region:
         by_callee = {address(call.expr.op): call for call in self.calls}
         listed = Graph(self.function().body).calls()
         return {by_callee[address(listed[i].expr.op)]: reason for i, reason in verdicts.items()}
+
+    @cached_property
+    def estimate(self) -> Estimate | None:
+        return self.target.estimate(self._typed_function)
 
     def _typed_function(self) -> relay.Function:
         return relay.transform.InferType()(tvm.IRModule.from_expr(self.function()))["main"]

@@ -9,7 +9,7 @@ from tvm import relay
 from tvm.relay.op.contrib.register import get_pattern_table
 
 from tvm_ext import backends
-from tvm_ext.backends.backend import Backend, Match, Unsupported
+from tvm_ext.backends.backend import Backend, Estimate, Match, Unsupported
 from tvm_ext.ir.composites import Composite, composite_name, hidden, merged, revealed
 from tvm_ext.ir.graph import Graph, Node, same, with_body
 from tvm_ext.ir.passes import open_functions, rewrite_functions, typed, with_functions
@@ -78,6 +78,9 @@ class Target:
         """Which of a finished region's calls, by position, must go back to the host, and why."""
         return {}
 
+    def estimate(self, region: Callable[[], relay.Function]) -> Estimate | None:
+        return None
+
 
 class OwnTarget(Target):
     """One of the back ends in `tvm_ext.backends`. All that it takes becomes a composite."""
@@ -133,6 +136,9 @@ class OwnTarget(Target):
 
     def review(self, region: Callable[[], relay.Function]) -> dict[int, str]:
         return self._backend.review(region)
+
+    def estimate(self, region: Callable[[], relay.Function]) -> Estimate | None:
+        return self._backend.estimate(region)
 
 
 def resolve(names: Sequence[str], mod: tvm.IRModule) -> list[Target]:

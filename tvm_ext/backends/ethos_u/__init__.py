@@ -7,7 +7,14 @@ import tvm
 from tvm import relay
 
 from tvm_ext.backends import npu_files
-from tvm_ext.backends.backend import Backend, Match, caller_of, region_option, register_generator
+from tvm_ext.backends.backend import (
+    Backend,
+    Estimate,
+    Match,
+    caller_of,
+    region_option,
+    register_generator,
+)
 from tvm_ext.backends.ethos_u import driver, vela
 from tvm_ext.backends.ethos_u.chains import read_layer
 from tvm_ext.backends.ethos_u.flatbuffer import border_names, serialize
@@ -52,6 +59,10 @@ class EthosU(Backend):
 
     def review(self, region: Callable[[], relay.Function]) -> dict[int, str]:
         return refusals(to_model(region()), self._system)
+
+    def estimate(self, region: Callable[[], relay.Function]) -> Estimate:
+        compiled = vela.compile_model(serialize(to_model(region())), self._system)
+        return Estimate(compiled.cycles, compiled.sram_bytes)
 
 
 def _generate(region: relay.Function) -> tvm.runtime.Module:
