@@ -2,6 +2,8 @@
 
 import inspect
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -12,10 +14,12 @@ from tvm.relay.backend import Executor, Runtime
 from tvm.relay.dataflow_pattern import DFPatternCallback, is_op, rewrite, wildcard
 
 import tvm_ext
+from tests.backends.networks import require_backend
 from tests.customization.building import like_stock, network
-from tests.support import calls, module, run
+from tests.support import ROOT, calls, module, run
 from tvm_ext import transform
 from tvm_ext.checking.inputs import random_inputs
+from tvm_ext.support import stock
 
 X = np.linspace(-1, 1, 8, dtype="float32")
 
@@ -51,6 +55,31 @@ def test_the_graph_executor_of_create_executor(monkeypatch):
     got = relay.create_executor("graph", sine(), target="llvm").evaluate()(X)
     np.testing.assert_allclose(got.numpy(), np.sin(X), atol=1e-6)
     assert tvm_ext.build(sine(), "llvm", executor=Executor("aot")).executor.name == "aot"
+
+
+ROUTED = """
+from tvm import relay
+def routed(*arguments, **options):
+    import tvm_ext
+    return tvm_ext.build(*arguments, **options)
+relay.build = relay.build_module.build = routed
+
+import tvm_ext
+from tests.backends.quantized_models import chain
+mod, _ = tvm_ext.load(chain(0, "int8", ["ABS"]).save(folder))
+with tvm_ext.backends.collecting_regions() as regions:
+    relay.build(mod, backends=["ethos-u"])
+assert len(regions) == 1
+relay.build(mod, executor=relay.backend.Executor("aot"))
+tvm_ext.assert_equivalent(mod, tvm_ext.optimize(mod))
+"""
+
+
+def test_a_script_may_route_relay_build_here_before_it_imports_us(tmp_path):
+    assert str(inspect.signature(stock.build)) == str(inspect.signature(relay.build))
+    require_backend("ethos-u")
+    script = f"import pathlib; folder = pathlib.Path({str(tmp_path)!r})\n{ROUTED}"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 
 @pytest.mark.parametrize("name", ["", "my model", "net-1.0"])

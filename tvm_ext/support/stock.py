@@ -6,13 +6,26 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
+from types import CodeType, FunctionType
+from typing import Any
 
 import tvm
 from tvm import relay
 from tvm.autotvm import tophub
 from tvm.relay.backend import te_compiler
 
-build = relay.build  # a script may go on to put tvm_ext.build in its place
+
+def _own_build() -> Callable[..., Any]:
+    """Made from TVM's code, since a script may have put ours under both of its names by now."""
+    module = relay.build_module
+    parts = module.__loader__.get_code(module.__name__).co_consts
+    (code,) = (part for part in parts if isinstance(part, CodeType) and part.co_name == "build")
+    executor, runtime = relay.backend.Executor("graph"), relay.backend.Runtime("cpp")
+    defaults = None, None, executor, runtime, None, None, None, "default"
+    return FunctionType(code, vars(module), argdefs=defaults)
+
+
+build = _own_build()
 
 # Stock passes that give wrong values on some graphs, or would undo our layouts.
 UNSAFE_PASSES = (
