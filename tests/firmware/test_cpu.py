@@ -1,5 +1,7 @@
 """Libraries for a Cortex-M alone, linked by GNU's tools and run under qemu."""
 
+from pathlib import Path
+
 import flatbuffers
 import numpy as np
 import pytest
@@ -13,6 +15,8 @@ from tests.firmware.support import build
 from tests.frontend.tflite_files import schema
 from tests.standalone.support import output_of
 from tests.support import module, shared
+from tvm_ext.cli.linking import find_linker
+from tvm_ext.support.target import resolve_target
 
 LIBC_STACK_BYTES = 128  # of memcpy, or of arithmetic that the CPU lacks
 
@@ -88,3 +92,8 @@ def test_what_cannot_be_firmware_is_refused(name, target, message, tmp_path):
     with pytest.raises(tvm_ext.Error, match=message):
         tvm_ext.build_standalone(module(-relay.var("x", shape=(2,))), tmp_path / name, target)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_shared_library_is_refused_with_the_way_to_a_static_one():
+    with pytest.raises(tvm_ext.Error, match="Add --standalone"):
+        find_linker(resolve_target(M55.target), None, Path("model.so"))

@@ -7,6 +7,7 @@ from tvm.target import Target
 
 from tvm_ext.support.compilers import find_compiler
 from tvm_ext.support.errors import Error
+from tvm_ext.support.microcontrollers import is_cortex_m
 
 _OBJECTS = ", or write object files with -o model.tar and link them on the device"
 
@@ -15,6 +16,11 @@ def find_linker(target: Target, asked: str | None, output: Path) -> list[str]:
     """The command that links for the target; none for a .tar file, which holds objects."""
     if output.suffix.lower() == ".tar":
         return []
+    if is_cortex_m(target):
+        raise Error(
+            "a Cortex-M loads no shared library. Add --standalone and name a .a file, which "
+            "firmware links."
+        )
     return find_compiler(target, asked, language="C++", otherwise=_OBJECTS)
 
 

@@ -1,0 +1,1 @@
+"""Libraries for Cortex-M, with and without an Ethos-U."""
