@@ -40,6 +40,7 @@ def cycles(blocks: Sequence[Block], pipeline: str) -> int:
 def cycles_per_pass(listings: Sequence[Sequence[str]], pipeline: str) -> list[float]:
     regions = ("\n".join(["# LLVM-MCA-BEGIN", *lines, "# LLVM-MCA-END\n"]) for lines in listings)
     text = _LANE_PAIR.sub(r"ld1 { \1 }\3\nld1 { \2 }\3", "".join(regions))
+    text = text.replace("\nblr ", "\nbr ")  # on which it aborts in the Cortex-A72's pipeline
     flags = [
         "-mtriple=aarch64",
         f"-mcpu={pipeline}",

@@ -49,7 +49,7 @@ def trace(
     (root / "proc" / "cpuinfo").write_text(_cpuinfo(core))
     for entry in system.iterdir():
         (root / entry.name).symlink_to(entry)
-    emulator = [*arm.qemu(core.name, root), "-plugin", plugin]
+    emulator: list[str | Path] = [*arm.qemu(core.name, root), "-plugin", plugin]
     done = subprocess.run([*emulator, *command], cwd=folder, env=environment, capture_output=True)
     if done.returncode:
         raise SystemExit(f"{command[0]} failed under qemu:\n{done.stderr.decode()[-2000:]}")
@@ -62,12 +62,12 @@ def read_blocks(text: str) -> list[Block]:
     codes: dict[int, bytes] = {}
     blocks = []
     for line in text.splitlines():
-        address, count, digits = line.split()
-        start, code = int(address), bytes.fromhex(digits)
+        fields = line.split()
+        start, count, code = int(fields[0]), int(fields[1]), bytes.fromhex(fields[2])
         if codes.setdefault(start, code) == code:
-            runs[start] += int(count)
+            runs[start] += count
         else:  # translated again, to another length
-            blocks.append(Block(start, code, int(count)))
+            blocks.append(Block(start, code, count))
     for start in sorted(codes):
         code, count = codes[start], runs[start]
         while count and not _branches(code) and runs[end := start + len(code)] >= count:

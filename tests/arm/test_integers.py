@@ -59,6 +59,16 @@ def test_depthwise(check, target, seed):
     assert any(kind.startswith("conv2d_depthwise") for kind in found)
 
 
+def test_pairs_of_products_never_overflow_int16(check):
+    make = layers.Layers(2)
+    x = make.image(1, 20, 3, 7)
+    x.values[..., :2] = -128
+    for weights in ((-127, 127), (-127, -126), (-128, -127)):
+        make.keep(make.convolve(x, 12, weights=weights))
+    make.keep(make.requantize(make.convolve(x, 8, (3, 3), padding=(1,) * 4, weights=(-127, 127))))
+    check(make, arm.target_of("cortex-a72"))
+
+
 def test_requantization_rounds_as_litert_does(check):
     check(layers.roundings(), DOT_PRODUCT)
 

@@ -27,7 +27,7 @@ def floats(_):
 
 def integers(_):
     make = layers.Layers(0)
-    make.keep(make.requantize(make.convolve(make.image(1, 192, 8, 12), 48)))
+    make.keep(make.requantize(make.convolve(make.image(1, 192, 8, 12), 48, weights=(-127, 127))))
     return make.mod
 
 
@@ -43,6 +43,7 @@ def four_bits(folder):
         (floats, aarch64("cortex-a76"), r"fmla\s.*\[", 1.3),
         (floats, armv7("cortex-a7"), r"vmla\.f32\s.*\[", 1.8),
         (integers, aarch64("cortex-a53"), r"smlal2?\s.*\[", 1.4),
+        (integers, aarch64("cortex-a72"), r"(smull|smlal|sadalp)2?\s", 1.4),
         (integers, aarch64("cortex-a76"), r"sdot\s.*\[", 1.3),
         (integers, aarch64("neoverse-v1"), r"smmla\s", 1.7),
         (integers, armv7("cortex-a7"), r"vmlal\.s16\s.*\[", 1.8),

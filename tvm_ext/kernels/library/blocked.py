@@ -119,8 +119,8 @@ class _Factors:
                 slot = code.hold(segment * self.band + row)
                 total = literal(0, self.product.total, lanes)
                 for offset in range(0, size, lanes):
-                    at = (top + row, segment, offset)
-                    place = Place((kernel.rows, self.segments, size), at, lanes)
+                    shape = (kernel.rows, self.segments, size)
+                    place = Place(shape, (top + row, segment, offset), lanes)
                     value = code.hold(
                         self.arguments.value(kernel.data, place, dtype=self.product.total)
                     )

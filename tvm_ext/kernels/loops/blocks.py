@@ -134,9 +134,7 @@ class Blocks:
         group, part = divmod(step, self._group // self.step)
         shifted = words >> self._shift(group * self._group + part) if step else words
         fields = shifted & literal(int(np.uint32(mask).view("int32")), "int32", self.lanes)
-        parts = vector_type(
-            f"{'u' * (self.step == 4)}int{_WORD_BITS // self.step}", self.lanes * self.step
-        )
+        parts = vector_type(f"int{_WORD_BITS // self.step}", self.lanes * self.step)
         return convert(reinterpret(fields, parts), dtype)
 
     def row(

@@ -10,9 +10,11 @@ from tvm_ext.kernels.emit.vectors import Value, intrinsic, joined, lanes_of, par
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.isa.depthwise import Depthwise
 from tvm_ext.kernels.isa.neon.depthwise import SdotDepthwise, SmlalDepthwise
+from tvm_ext.kernels.isa.neon.dot_products import Sdot
 from tvm_ext.kernels.isa.neon.instructions import LANES, Instructions
-from tvm_ext.kernels.isa.neon.products import ByElement, ElementCost, Sdot, Smlal
+from tvm_ext.kernels.isa.neon.products import ByElement, ElementCost
 from tvm_ext.kernels.isa.neon.rescaling import rescale, saturate
+from tvm_ext.kernels.isa.neon.widening import Smlal
 from tvm_ext.kernels.isa.product import Product, fit_bytes
 
 
@@ -44,6 +46,10 @@ class Neon(Cpu):
             self.costs["smlal"], "int16", weight, depth=4, spare_registers=3 + portable,
             run_steps=1, call=call, portable=portable,
         )  # fmt: skip
+
+    def block_product(self, top: int) -> Product:
+        """It takes the levels as signed bytes."""
+        return self.integer_product((-128, 127), (-128, 127))
 
     def integer_depthwise(self, inputs: Bounds, weights: Bounds) -> Depthwise:
         if self._has_dot_product(inputs, weights):

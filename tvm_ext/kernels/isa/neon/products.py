@@ -1,7 +1,7 @@
 """Multiplying by element: inputs are loaded as whole vectors, and each lane meets the weights."""
 
 import string
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ClassVar
@@ -9,17 +9,13 @@ from typing import ClassVar
 import numpy as np
 from tvm import tir
 
-from tvm_ext.kernels.emit.code import Array, Code
-from tvm_ext.kernels.emit.indices import Index, ceil_div
+from tvm_ext.kernels.emit.indices import ceil_div
 from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import (
     Value,
-    convert,
     element_type,
     intrinsic,
     lanes_of,
-    literal,
-    parts,
     pick,
     reinterpret,
     vector_type,
@@ -45,6 +41,7 @@ class ElementCost(StepCost):
     group_cycles: float  # to finish four pixels of one vector, beyond what each costs alone
     pixels_per_load: int = 1  # side by side, in one step
     steps_per_load: int = 1
+    spread_cycles: float = 0  # for each pixel, if the instruction has no form by element
 
     def cycles(self, pixels: int, vectors: int, waiting_cycles: float) -> float:
         loads = ceil_div(pixels, self.pixels_per_load) / self.steps_per_load
@@ -54,7 +51,8 @@ class ElementCost(StepCost):
             self.latency_cycles,
             waiting_cycles,
         )
-        return limit + self.pixel_cycles * loads + self.vector_cycles * vectors + self.loop_cycles
+        limit += self.pixel_cycles * loads + self.spread_cycles * pixels
+        return limit + self.vector_cycles * vectors + self.loop_cycles
 
     def ending_cycles(self, pixels: int, vectors: int) -> float:
         groups = ceil_div(pixels, LANES) + (pixels % LANES == 3)  # three take two stores
@@ -154,158 +152,24 @@ class ByElement(Product):
     def add_step(self, sums: Sums, elements: dict[int, Element], weights: Loader) -> None:
         spread = {pixel: self.spread(*element) for pixel, element in elements.items()}
         for vector in range(sums.vectors):
-            _add(sums, vector, spread, sums.code.hold(weights(vector)), self.accumulate)
+            self.add_vector(sums, vector, spread, sums.code.hold(weights(vector)))
+
+    def add_vector(self, sums: Sums, vector: int, spread: dict[int, Value], weights: Value) -> None:
+        for pixel, inputs in spread.items():
+            slot = pixel * sums.vectors + vector
+            total = self.accumulate(sums.registers.load(slot), inputs, weights)
+            sums.code.store(sums.registers, slot, total)
 
     def spread(self, vector: Value, start: int) -> Value:
         return pick([vector], [start] * LANES)
 
 
 @dataclass(frozen=True)
-class _Integers(ByElement):
+class Integers(ByElement):
     """Four channels a step. Unless `fitted` says otherwise, all read the weights that sdot does."""
 
     call: Instructions = field(kw_only=True)
     portable: bool = field(kw_only=True)  # whether `fitted` must keep that arrangement
-
-
-@dataclass(frozen=True)
-class Sdot(_Integers):
-    matrix_cost: ElementCost | None = field(kw_only=True)  # of smmla, if the CPU has it
-
-    def fitted(self, pixels: int, steps: int, pixel_stride: int) -> Product:
-        if self.matrix_cost is None or pixels < 2 or steps < 2:
-            return super().fitted(pixels, steps, pixel_stride)
-        own = {**vars(self), "cost": self.matrix_cost, "matrix_cost": None, "run_steps": 8}
-        return _Smmla(**own).fitted(pixels, steps, pixel_stride)
-
-    def spread(self, vector: Value, start: int) -> Value:
-        return reinterpret(pick([_words(vector)], [start // 4] * LANES), "int8x16")
-
-    def accumulate(self, total: Value, spread: Value, weights: Value) -> Value:
-        return self.call("sdot", total.dtype, total, weights, spread)
-
-
-class _Smmla(Sdot):
-    """Two pixels times two outputs over eight channels, so it takes two steps at once."""
-
-    instructions_per_step = 0.5
-
-    def most_pixels(self, registers: int, vectors: int) -> int:
-        """Pairs of pixels are zipped from the inputs of both steps, and weights come in twos."""
-        free = registers - 3 - 2 * self.portable
-        each_pair = 2 * vectors + (1 if self.cost.pixels_per_load > 1 else 3)
-        return free // each_pair * 2
-
-    def arrange(self, steps: np.ndarray) -> np.ndarray:
-        """A vector holds eight channels of two outputs. An odd last step stays as it is."""
-        if self.portable:
-            return steps
-        taps, count, outputs, depth = steps.shape
-        even = count - count % 2
-        pairs = steps[:, :even].reshape(taps, -1, 2, outputs, depth).transpose(0, 1, 3, 2, 4)
-        return np.concatenate([pairs.reshape(taps, even, outputs, depth), steps[:, even:]], axis=1)
-
-    def sums(self, code: Code, lanes: int, pixels: int, vectors: int) -> Sums:
-        return _PairedSums(code, pixels, vectors)
-
-    def multiply_run(
-        self, sums: Sums, inputs: Run, weights: StepLoader, pixels: range | None = None
-    ) -> None:
-        assert pixels in (None, range(sums.pixels)), "integer inputs hold their padding"
-        steps, count = self.load(sums, inputs, None), len(inputs.offsets)
-        for step in range(0, count, 2):
-            first = next(steps)
-            second = next(steps, first)  # if there is none, its weights are zero
-            rows = {
-                pair: sums.code.hold(_gathered([s[p] for p in both for s in (first, second)]))
-                for pair, both in enumerate(_pairs(sums.pixels))
-            }
-            for half, column in enumerate(self._columns(sums, weights, step, step + 1 < count)):
-                for pair, row in rows.items():
-                    slot = 2 * pair * sums.vectors + half
-                    total = self.call("smmla", "int32x4", sums.registers.load(slot), row, column)
-                    sums.code.store(sums.registers, slot, total)
-            self.end_step(sums)
-
-    def _columns(self, sums: Sums, weights: StepLoader, step: int, whole: bool) -> Iterator[Value]:
-        """The weights of each two outputs, for this step and the next."""
-        code = sums.code
-        for vector in range(sums.vectors):
-            if whole and not self.portable:
-                for half in (2 * vector, 2 * vector + 1):
-                    later, place = divmod(half, sums.vectors)
-                    yield code.hold(weights(step + later, place))
-                continue
-            second = weights(step + 1, vector) if whole else literal(0, "int8", VECTOR_BYTES)
-            both = [code.hold(_words(part)) for part in (weights(step, vector), second)]
-            for zipped in ((0, 4, 1, 5), (2, 6, 3, 7)):
-                yield code.hold(reinterpret(pick(both, zipped), "int8x16"))
-
-
-class _PairedSums(Sums):
-    """Each register holds two outputs of two pixels, until the sums are settled."""
-
-    def __init__(self, code: Code, pixels: int, vectors: int) -> None:
-        super().__init__(code, "int32", LANES, pixels + pixels % 2, vectors)
-        self.pixels = pixels
-
-    def start(self, value: Callable[[Index], Value | None] | None = None) -> Sums:
-        for vector in range(self.vectors):
-            initial = value(vector) if value else None
-            initial = self.code.hold(literal(0, "int32", LANES) if initial is None else initial)
-            for pair in range(ceil_div(self.pixels, 2)):
-                for half, lanes in enumerate(((0, 1, 0, 1), (2, 3, 2, 3))):
-                    slot = 2 * (pair * self.vectors + vector) + half
-                    self.code.store(self.registers, slot, pick([initial], lanes))
-        return self
-
-    def settled(self) -> Array:
-        settled = self.code.registers("int32x4", self.pixels * self.vectors)
-        for pixel in range(self.pixels):
-            for vector in range(self.vectors):
-                slot = 2 * (pixel // 2 * self.vectors + vector)
-                halves = [self.registers.load(slot + half) for half in (0, 1)]
-                lanes = [lane + 2 * (pixel % 2) for lane in (0, 1, 4, 5)]
-                self.code.store(settled, pixel * self.vectors + vector, pick(halves, lanes))
-        return settled
-
-
-@dataclass(frozen=True)
-class Smlal(_Integers):
-    """On int16 inputs. Weights may be int8, and are then widened in registers."""
-
-    instructions_per_step = 4
-
-    by_channel: bool = field(default=False, kw_only=True)  # a vector's weights are transposed
-
-    def fitted(self, pixels: int, steps: int, pixel_stride: int) -> Product:
-        arranged = replace(self, by_channel=not self.portable)
-        return ByElement.fitted(arranged, pixels, steps, pixel_stride)
-
-    def most_pixels(self, registers: int, vectors: int) -> int:
-        """Only one vector's weights are in registers, but they take several."""
-        free, share = registers - self.spare_registers, self.cost.pixels_per_load
-        return max(
-            p for p in range(registers) if p == 0 or p * vectors + ceil_div(p, share) <= free
-        )
-
-    def arrange(self, steps: np.ndarray) -> np.ndarray:
-        if not self.by_channel:
-            return steps
-        return steps.reshape(-1, LANES, self.depth).transpose(0, 2, 1).reshape(steps.shape)
-
-    def add_step(self, sums: Sums, elements: dict[int, Element], weights: Loader) -> None:
-        for vector in range(sums.vectors):
-            stored = weights(vector)
-            if not self.by_channel:
-                stored = pick([stored], transposed(range(LANES)))
-            halves = [sums.code.hold(convert(half, "int16")) for half in parts(stored, 2 * LANES)]
-            for channel, column in enumerate(c for half in halves for c in parts(half, LANES)):
-                spread = {p: self.spread(v, start + channel) for p, (v, start) in elements.items()}
-                _add(sums, vector, spread, column, self.accumulate)
-
-    def accumulate(self, total: Value, spread: Value, weights: Value) -> Value:
-        return tir.Add(total, self.call("smull", total.dtype, weights, spread))
 
 
 def transposed(pixels: Sequence[int]) -> list[int]:
@@ -337,17 +201,6 @@ def cover(offsets: Sequence[int], depth: int, most: int) -> dict[int, range]:
     return covers
 
 
-def _add(
-    sums: Sums, vector: int, spread: dict[int, Value], weights: Value,
-    accumulate: Callable[[Value, Value, Value], Value],
-) -> None:  # fmt: skip
-    for pixel, inputs in spread.items():
-        slot = pixel * sums.vectors + vector
-        sums.code.store(
-            sums.registers, slot, accumulate(sums.registers.load(slot), inputs, weights)
-        )
-
-
 def _kept_whole(loaded: Value) -> Value:
     """Behind a fence, which costs nothing. LLVM would split a load that has unused lanes."""
     words = lanes_of(loaded) * np.dtype(element_type(loaded)).itemsize // 4
@@ -355,19 +208,3 @@ def _kept_whole(loaded: Value) -> Value:
         return loaded
     floats = reinterpret(loaded, vector_type("float32", words))
     return reinterpret(intrinsic("llvm.arithmetic.fence", floats.dtype, floats), loaded.dtype)
-
-
-def _words(vector: Value) -> Value:
-    return reinterpret(vector, vector_type("int32", lanes_of(vector) // 4))
-
-
-def _pairs(pixels: int) -> list[tuple[int, int]]:
-    return [(pixel, min(pixel + 1, pixels - 1)) for pixel in range(0, pixels, 2)]
-
-
-def _gathered(elements: Sequence[Element]) -> Value:
-    """One vector from four bytes of each."""
-    sources = {id(vector): _words(vector) for vector, _ in elements}
-    starts = dict(zip(sources, np.cumsum([0, *map(lanes_of, sources.values())]), strict=False))
-    lanes = [starts[id(vector)] + start // 4 for vector, start in elements]
-    return reinterpret(pick(list(sources.values()), lanes), "int8x16")
