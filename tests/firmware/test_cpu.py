@@ -1,5 +1,7 @@
 """Libraries for a Cortex-M alone, linked by GNU's tools and run under qemu."""
 
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import flatbuffers
@@ -19,6 +21,7 @@ from tvm_ext.cli.linking import find_linker
 from tvm_ext.support.target import resolve_target
 
 LIBC_STACK_BYTES = 128  # of memcpy, or of arithmetic that the CPU lacks
+MOST_RAM_KIB = {"tiny_ad_int8": 4, "tiny_kws_int8": 28, "tiny_resnet_int8": 72, "tiny_vww_int8": 48}
 
 
 def with_logits(name, folder):
@@ -48,16 +51,34 @@ def test_mlperf_tiny_gives_literts_bits_in_the_memory_that_is_printed(name, boar
     totals = output_of("arm-none-eabi-size", "-t", built.standalone.library).splitlines()[-1]
     text, data, bss = map(int, totals.split()[:3])
     assert (used.flash_bytes, used.ram_bytes) == (text + data, data + bss)
+    assert used.ram_bytes <= 1024 * MOST_RAM_KIB[name]
     assert 0.8 * used.stack_bytes <= ran.stack_bytes <= used.stack_bytes + LIBC_STACK_BYTES
     assert built.needed_symbols() <= {"memcpy", "memmove", "memset", "round"}
 
 
-@pytest.mark.parametrize("board", [M3, M4], ids=["without an FPU", "with one"])
+@pytest.mark.parametrize(
+    "board", [M3, M4, replace(M4, triple="arm-none-eabihf")], ids=["no FPU", "FPU", "short triple"]
+)
 def test_floats_and_doubles_reach_libm_and_libgcc_in_the_right_registers(board, tmp_path):
     network = chain(0, "int8", ["FULLY_CONNECTED", "SIN of floats"])
     built = build(network.save(tmp_path), tmp_path, board)
     built.run_like_litert()
     assert "sinf" in built.needed_symbols()
+
+
+@pytest.mark.parametrize(
+    ("triple", "lacking", "registers"), [("eabihf", "mve", r"q\d"), ("eabi", "fpregs", r"[qds]\d+")]
+)
+def test_a_part_that_the_chip_lacks_is_not_used(triple, lacking, registers, tmp_path):
+    def uses_it(target):
+        mod = module(relay.nn.softmax(relay.var("x", shape=(3, 40))))
+        tvm_ext.build_standalone(mod, tmp_path / "m.a", target)
+        code = output_of("arm-none-eabi-objdump", "-d", "--no-show-raw-insn", tmp_path / "m.a")
+        return re.search(rf"\t{registers},", code)
+
+    target = f"llvm -mtriple=thumb-none-{triple} -mcpu=cortex-m55"
+    assert uses_it(target)
+    assert not uses_it(f"{target} -mattr=-{lacking}")
 
 
 def test_a_float_model(tmp_path):
@@ -85,6 +106,7 @@ def test_a_users_arena_takes_the_place_of_the_librarys(tmp_path):
         ("m.so", M55.target, "Name a .a file"),
         ("m.a", "llvm -mtriple=thumbv7em-none-eabihf", "names no CPU"),
         ("m.a", "llvm -mtriple=thumbv7m-none-eabihf -mcpu=cortex-m3", 'End its triple in "eabi"'),
+        ("m.a", "llvm -mcpu=cortex-m55", "needs a triple"),
         ("m.a", "c -mcpu=cortex-m55", "Choose such an llvm target"),
     ],
 )

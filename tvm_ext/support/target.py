@@ -136,6 +136,8 @@ def _listed_cpu(name: str | None, machine: str | None) -> str | None:
     spellings = [name, *(listed for listed, others in _OTHER_NAMES.items() if name in others)]
     if found := [spelling for spelling in spellings if spelling in known]:
         return found[0]
+    if name.startswith("cortex-m") and not machine:
+        raise Error(f'"{name}" needs a triple. Add one such as -mtriple=thumb-none-eabihf.')
     close = difflib.get_close_matches(str(name), known, n=3)
     hint = f"Did you mean {' or '.join(close)}? Or l" if close else "L"
     raise Error(

@@ -1,5 +1,6 @@
 """What a library may count on where it runs."""
 
+import re
 from dataclasses import dataclass, replace
 
 from tvm.target import Target, codegen
@@ -47,6 +48,10 @@ def _cortex_m(target: Target) -> System:
         raise Error(
             f'"{target}" passes floats in registers that it lacks. End its triple in "eabi".'
         )
+    # Of a CPU's optional parts, only Helium would show in what GCC makes of our C.
+    usual = Target({"kind": "llvm", "mtriple": triple(target), "mcpu": cpu})
+    has_mve, usually = (codegen.target_has_features("mve", x) for x in (target, usual))
+    for_gcc = f"{cpu}+nomve" if usually and not has_mve else cpu
     sections = ("-ffunction-sections", "-fdata-sections")
     return System(
         sources=("bare_metal.c",),
@@ -56,11 +61,13 @@ def _cortex_m(target: Target) -> System:
         worker_bytes=0,
         weights_section=WEIGHTS_SECTION,
         compiler_flags=(
-            *("-mthumb", f"-mcpu={cpu}", f"-mfloat-abi={abi}", "-Os", "-fstack-usage", *sections),
+            *("-mthumb", f"-mcpu={for_gcc}", f"-mfloat-abi={abi}"),
+            *("-Os", "-fstack-usage", *sections),
         ),
         libraries=(),
         code_flags=(
-            f"--mtriple={triple(target)}",
+            f"--mtriple={re.sub('^arm', 'thumb', triple(target))}",
+            *(f"--mcpu={cpu}", f"--mattr={','.join(map(str, target.attrs.get('mattr', ())))}"),
             *("--relocation-model=static", f"--float-abi={abi}", "--stack-size-section"),
             *("--function-sections", "--data-sections"),
         ),
