@@ -47,6 +47,12 @@ CASES = [
     *each("#(image)", f"Average{POOL} GlobalAveragePool"),
     Case("GlobalMaxPool(image)", any_zero=True),
     Case(f"Max{POOL}(image)", any_zero=True, numpy=lambda image, **_: max_pooled(image)),
+    *each('ScatterElements<reduction="#">(a, own, b)', "add mul max min", any_zero=True),
+    *each('ScatterND<reduction="#">(a, each, b)', "max min", any_zero=True),
+    # Moves must not be made of sums or products.
+    *each(
+        "#", 'Trilu(a) Pad<mode="reflect">(a,pads) Resize(a,"",twice) Einsum<equation="ii->i">(a)'
+    ),
     # What a simplifier would make of these is right for real numbers only.
     Case("LessOrEqual(x, x)"),
     Case("t = Less(a, b); Not(t)", pinned=True),
@@ -80,11 +86,14 @@ def model(folder, cases, inputs):
         outputs.append(f"y{n}, z{n}" if "TopK" in last else f"y{n}")
         body += [*before, f"{outputs[-1]} = {last}"]
     numbers = {"zero": 0, "half": 0.5, "two": 2, "six": 6, "ones": np.ones((channels, 1, 1, 1))}
+    each_row = np.arange(len(inputs["x"]))[:, None]
     return write(
         folder,
         f"cases ({signature}) => ({', '.join(outputs)}) {{ {' '.join(body)} }}",
         **{name: np.asarray(value).astype(dtype) for name, value in numbers.items()},
         **{"last": [-1], "axis": 1, "three": [3], "truth": np.arange(len(inputs["x"])) % 2 == 0},
+        **{"each": each_row, "own": each_row.repeat(len(each_row), 1)},
+        **{"pads": [0, 1, 2, 0], "twice": np.float32([2, 2])},
     )
 
 
