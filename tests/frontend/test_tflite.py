@@ -14,6 +14,7 @@ from tests.frontend.tflite_files import (
 )
 from tests.frontend.tflite_models import MODELS
 from tests.support import calls
+from tvm_ext.checking.peers import run_litert
 
 
 @pytest.mark.parametrize("write", MODELS, ids=lambda write: write.__name__)
@@ -120,6 +121,18 @@ def test_buffers_after_the_flatbuffer(tmp_path):
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(tvm_ext.Error, match="cut short"):
         tvm_ext.load(path)
+
+
+def test_a_file_that_litert_runs_is_not_called_damaged(tmp_path):
+    m = Writer()
+    m.op("ADD", [m.input((3,)), m.stored(np.float32([1, 2, 3, 0]), (3,), "float32")], options="Add")
+    assert_matches_litert(m.save(tmp_path))
+
+    m = Writer()
+    m.op("DEQUANTIZE", [m.input((3,), "int8", (-0.5, 0))])
+    assert run_litert(m.content(), {"x": np.int8([2, 4, 6])})[0].tolist() == [-1, -2, -3]
+    with pytest.raises(tvm_ext.Error, match=r"impossible scale.*this form of the model is not"):
+        tvm_ext.load(m.save(tmp_path))
 
 
 def test_a_free_batch_follows_the_given_shape(tmp_path):

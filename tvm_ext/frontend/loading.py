@@ -19,7 +19,7 @@ from tvm_ext.frontend.errors import LayerError, Refusal
 from tvm_ext.frontend.formats import Format, identify
 from tvm_ext.frontend.shapes import checked_bounds
 from tvm_ext.support import stock
-from tvm_ext.support.errors import Error, Unsupported, summarize
+from tvm_ext.support.errors import Error, Unsupported, explained, summarize
 
 _RENDERER = threading.RLock()  # TVM has one for the whole process
 
@@ -61,7 +61,8 @@ def load(
         with stock.quiet_and_offline(), _diagnostics_raised(), np.errstate(all="ignore"):
             bounds = None if up_to is None else checked_bounds(up_to)
             mod = _read(Path(path), shapes or {}, bounds, signature, fixing.as_arrays(fix or {}))
-            return relay.transform.InferType()(mod), {}
+            with explained("its operators' types do not fit", ""):
+                return relay.transform.InferType()(mod), {}
     except Exception as error:
         # Names come from the file, and must not steer the terminal.
         message = "".join(c if c.isprintable() else "?" for c in _explained(error, bool(shapes)))
@@ -80,12 +81,12 @@ def _explained(error: Exception, has_shapes: bool) -> str:
         return f"{fact}. Export the model without this, or cut it before that point."
     if has_shapes:
         return f"{fact}. Check the input shapes; if they are right, {again}."
-    if isinstance(error, LayerError):  # a runtime may accept what the format's rules do not
-        return (
-            f"{fact}. If the model runs in its own runtime, this form of the layer is not "
-            f"supported, so export it in another; if not, {again}."
-        )
-    return f"{fact}. The file seems damaged; {again}."
+    # A runtime may accept what the format's rules do not.
+    part = "layer" if isinstance(error, LayerError) else "model"
+    return (
+        f"{fact}. If the model runs in its own runtime, this form of the {part} is not "
+        f"supported, so export it in another; if not, {again}."
+    )
 
 
 def _read(

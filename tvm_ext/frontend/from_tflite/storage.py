@@ -194,8 +194,9 @@ class Subgraph:
             values = (on_top.view(wide) >> 8 - bits).ravel()[: math.prod(shape)]
         else:
             values = raw.view(supported(_HELD_AS.get(dtype, dtype)))
-        sparsity = tensor.Sparsity()
-        return values.reshape(shape) if sparsity is None else _densified(values, shape, sparsity)
+        if (sparsity := tensor.Sparsity()) is not None:
+            return _densified(values, shape, sparsity)
+        return values[: math.prod(shape)].reshape(shape)  # some writers pad their buffers
 
 
 def _entry(table: Any, vector: str, index: int) -> Any:
@@ -235,11 +236,11 @@ def _quantization(
     if not scale.any():
         return None
     if not (np.isfinite(scale) & (scale >= 0)).all() or abs(zero_point).max() > 2**16:
-        raise ValueError("a tensor has an impossible scale or zero point")
+        raise Error("a tensor has an impossible scale or zero point")
     if len(shape) == 1:  # some writers give a bias the axis of its weights
         axis = 0
     if scale.size > 1 and not (0 <= axis < len(shape) and shape[axis] == scale.size):
-        raise ValueError(f"{scale.size} scales do not fit axis {axis} of the shape {shape}")
+        raise Error(f"{scale.size} scales do not fit axis {axis} of the shape {shape}")
     uniform = (zero_point == zero_point[0]).all()
     zero_point = zero_point[0] if uniform else zero_point.reshape(scale.shape)
     return Quantization(scale.squeeze(), np.asarray(zero_point, "int32"), axis)
