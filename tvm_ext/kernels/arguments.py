@@ -86,4 +86,4 @@ class Arguments:
         """A step that needs no polynomial."""
         if op in ("maximum", "minimum") and element_type(values[0]) == "float32":
             return self.cpu.extreme(self.code, op, *values)
-        return SIMPLE["maximum" if op == PEAK else op](*values)
+        return self.code.bounded("maximum", *values) if op == PEAK else SIMPLE[op](*values)

@@ -58,7 +58,7 @@ def lower(
     if with_range:
         code: Code = RangeCode(types, cpu, parallel=parallel)
     else:
-        code = Code(types, parallel=parallel, counter=cpu.counter)
+        code = Code(types, parallel=parallel, counter=cpu.counter, has_fmax=cpu.has_fmax)
     *inputs, output = code.parameters
     kernel.emit(Arguments(cpu, code, inputs[:count], inputs[count:], output), schedule)
     digest = hashlib.sha256(repr((kernel, schedule, types)).encode()).hexdigest()

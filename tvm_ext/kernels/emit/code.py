@@ -26,7 +26,7 @@ from tvm_ext.kernels.emit.indices import (
     quotient,
     ramp,
 )
-from tvm_ext.kernels.emit.vectors import Value, lanes_in, splat, vector_type
+from tvm_ext.kernels.emit.vectors import Value, intrinsic, lanes_in, splat, vector_type
 
 LINE_BYTES = 64
 
@@ -71,9 +71,10 @@ def _pointer(name: str, dtype: str) -> tir.Var:
 
 class Code:
     def __init__(
-        self, parameters: Sequence[TensorType], *, parallel: bool = False, counter: str = INDEX
-    ) -> None:
-        self._parallel, self._counter = parallel, counter
+        self, parameters: Sequence[TensorType], *, parallel: bool = False, counter: str = INDEX,
+        has_fmax: bool = False,
+    ) -> None:  # fmt: skip
+        self._parallel, self._counter, self._has_fmax = parallel, counter, has_fmax
         self._buffers = [
             tir.decl_buffer(t.shape, t.dtype, f"p{i}", data=_pointer(f"p{i}", t.dtype))
             for i, t in enumerate(parameters)
@@ -157,6 +158,12 @@ class Code:
         self._pools[dtype] = pool, used + 1
         self._block.append(tir.BufferStore(pool.buffer, as_expr(value), _indices(used, 1)))
         return pool.load(used)
+
+    def bounded(self, op: str, bound: Value, value: Value) -> Value:
+        """The cheapest float "maximum" or "minimum" that keeps a NaN of `value`."""
+        if self._has_fmax:
+            return intrinsic(f"llvm.{op}", value.dtype, bound, value)
+        return (tir.Max if op == "maximum" else tir.Min)(bound, value)
 
     def opaque(self, index: Index) -> Index:
         """The same index, but LLVM cannot tell, so it merges no loads that depend on it.

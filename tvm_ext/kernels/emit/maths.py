@@ -1,7 +1,7 @@
 """exp, sigmoid, tanh and erf on float32 vectors, without a call into libm.
 
 The polynomials are minimax fits. docs/kernels.md states the error bounds that the tests hold.
-Every clamp has the value as its second operand, which is how a NaN passes through.
+A NaN passes through every clamp.
 """
 
 from collections.abc import Sequence
@@ -39,8 +39,8 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def _clamp(x: Value, low: float, high: float) -> Value:
-    return tir.Min(_like(x, high), tir.Max(_like(x, low), x))
+def _clamp(code: Code, x: Value, low: float, high: float) -> Value:
+    return code.bounded("minimum", _like(x, high), code.bounded("maximum", _like(x, low), x))
 
 
 def _reduce(code: Code, x: Value, sign: int = 1) -> tuple[Value, Value]:
@@ -58,7 +58,7 @@ def _power_of_two(biased: Value) -> Value:
 
 def exp(code: Code, x: Value) -> Value:
     """Overflows to infinity and underflows through the denormals, by scaling in two steps."""
-    fraction, rounded = _reduce(code, _clamp(x, -104.0, 89.0))
+    fraction, rounded = _reduce(code, _clamp(code, x, -104.0, 89.0))
     n = code.hold(_bits(rounded) - _bits(_like(x, _ROUNDER)))
     half = code.hold(n >> 1)
     return fraction * _power_of_two(half + 127) * _power_of_two(n - half + 127)
@@ -66,13 +66,13 @@ def exp(code: Code, x: Value) -> Value:
 
 def exp_of_negative(code: Code, x: Value) -> Value:
     """e^x for x <= 0, as softmax needs it; exactly 0 below the normal range."""
-    fraction, rounded = _reduce(code, tir.Max(_like(x, -88.0), x))
+    fraction, rounded = _reduce(code, code.bounded("maximum", _like(x, -88.0), x))
     return fraction * _power_of_two(_bits(rounded))
 
 
 def sigmoid_denominator(code: Code, x: Value) -> Value:
     """1 + e^-x, which is infinite at the lower clamp."""
-    fraction, rounded = _reduce(code, _clamp(x, -88.7, 87.0), sign=-1)
+    fraction, rounded = _reduce(code, _clamp(code, x, -88.7, 87.0), sign=-1)
     return fraction * _power_of_two(_bits(rounded)) + _like(x, 1)
 
 
@@ -95,6 +95,6 @@ def tanh(code: Code, x: Value) -> Value:
 
 
 def erf(code: Code, x: Value) -> Value:
-    x = code.hold(_clamp(x, -_ERF_LIMIT, _ERF_LIMIT))
+    x = code.hold(_clamp(code, x, -_ERF_LIMIT, _ERF_LIMIT))
     square = code.hold(x * x)
     return tir.Div(x * _polynomial(square, _ERF_ABOVE), _polynomial(square, _ERF_BELOW))

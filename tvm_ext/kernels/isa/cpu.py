@@ -32,6 +32,7 @@ class Cpu(abc.ABC):
     starts_from_bias: ClassVar[tuple[str, ...]] = ()  # these sums do; others add it at the end
     saturates_midway: ClassVar[bool] = False  # whether that pays for bytes that are widened again
     llvm_tuning: ClassVar[tuple[str, ...]] = ()  # features that only steer LLVM's heuristics
+    has_fmax: ClassVar[bool] = False  # whether one instruction gives an extreme that keeps NaN
     counter: ClassVar[str] = INDEX  # the dtype that loops count in
     unrolled_cost: ClassVar[int] = UNROLLED_EPILOGUE_COST  # of the longest epilogue to unroll
     unrolled_byte_cost: ClassVar[int] = 0  # the same for one that handles bytes, if that is more
@@ -120,6 +121,8 @@ class Cpu(abc.ABC):
 
         TIR's own are NaN only if the second is, so against a number their order is enough.
         """
+        if self.has_fmax:
+            return code.bounded(op, a, b)
         choose = tir.Max if op == "maximum" else tir.Min
         for bound, value in ((a, b), (b, a)):
             number = bound.value if isinstance(bound, tir.Broadcast) else bound

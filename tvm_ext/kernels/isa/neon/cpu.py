@@ -6,7 +6,7 @@ from typing import ClassVar
 from tvm_ext.kernels.emit.code import Code
 from tvm_ext.kernels.emit.rescaling import RESCALE, SATURATE
 from tvm_ext.kernels.emit.steps import Bounds, Step
-from tvm_ext.kernels.emit.vectors import Value, intrinsic, joined, lanes_of, parts
+from tvm_ext.kernels.emit.vectors import Value, joined, lanes_of, parts
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.isa.depthwise import Depthwise
 from tvm_ext.kernels.isa.neon.depthwise import SdotDepthwise, SmlalDepthwise
@@ -20,15 +20,13 @@ from tvm_ext.kernels.isa.product import Product, fit_bytes
 
 class Neon(Cpu):
     byte_pixels = 4
+    has_fmax = True
     starts_from_bias = ("float32", "int32")
     saturates_midway = True
     unrolled_cost = 8
 
     instructions: ClassVar[Instructions]
     costs: ClassVar[Mapping[str, ElementCost]]  # by the instruction's name on AArch64
-
-    def extreme(self, code: Code, op: str, a: Value, b: Value) -> Value:
-        return intrinsic(f"llvm.{op}", a.dtype, a, b)  # fmax and fmin keep a NaN
 
     def float_product(self) -> Product:
         return ByElement(self.costs["fmla"])
