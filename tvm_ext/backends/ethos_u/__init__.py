@@ -37,7 +37,8 @@ class EthosU(Backend):
 
     def __init__(self, name: str) -> None:
         self._system = System.parse(name)
-        super().__init__(system=str(self._system))
+        # Saved modules have this key, and some only the NPU in it.
+        super().__init__(accelerator=str(self._system))
         import_vela()
         register_generator(self.compiler, _generate)
 
@@ -76,7 +77,7 @@ def _generate(region: relay.Function) -> tvm.runtime.Module:
 def compile_region(region: relay.Function) -> npu_files.NpuRegion:
     """Run Vela on an external function, and tell those who collect regions."""
     symbol = str(region.attrs["global_symbol"])
-    system, model = System.parse(region_option(region, "system")), to_model(region)
+    system, model = System.parse(region_option(region, "accelerator")), to_model(region)
     if refused := refusals(model, system):
         raise Error(
             f"{system.accelerator} cannot run an operator of {symbol}: "
