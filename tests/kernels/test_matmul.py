@@ -1,10 +1,12 @@
 import functools
 
+import numpy as np
 import pytest
 from tvm import relay
 
 from tests.kernels.graphs import HOST, TARGETS, Checked, Maker, kinds
 from tests.support import calls
+from tvm_ext.ir.graph import constant
 from tvm_ext.kernels.kernel import schedules_of
 
 HEAVY = ("nn.dense", "nn.matmul", "nn.batch_matmul", "nn.softmax")
@@ -80,3 +82,11 @@ def test_too_few_tokens_for_a_vector_still_work():
 def test_any_legal_schedule_gives_the_same_values(graph):
     make = Maker(3)
     graph().on(choose=lambda kernel: make.choose(*schedules_of(kernel)))
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_factor_on_the_keys_does_not_part_attention(shape):
+    make, scale = Maker(), constant(np.full(shape, 0.3), "float32")
+    scores = relay.nn.batch_matmul(make.input(2, 20, 16) * scale, make.input(2, 9, 16) * scale)
+    mixed = relay.nn.batch_matmul(relay.nn.softmax(scores), make.input(2, 9, 16), transpose_b=False)
+    assert kinds(Checked([mixed]).on()) == ["attention"]

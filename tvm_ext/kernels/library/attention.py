@@ -5,7 +5,7 @@ Too few queries to fill the lanes are taken one at a time, by `one_query.py`.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from tvm import tir
 
 from tvm_ext.ir.convolutions import MatrixProduct, read_matrix_product
 from tvm_ext.ir.graph import Kind, Node
+from tvm_ext.ir.index_map import View
 from tvm_ext.ir.sizes import interval, is_free, most
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit import maths
@@ -274,7 +275,8 @@ class AttentionMatcher(Matcher):
         depth, units = scoring.contraction.channels, weighing.node.tensor.shape[2]
         draft, feeders = Draft(self.groups), self.groups.feeders(scoring.node)
         draft.operands.computed[softmax] = None
-        query, key = _scale_queries(*(draft.factor(scoring, i, feeders, True) for i in (0, 1)))
+        query, key = (draft.factor(scoring, side, feeders, True) for side in (0, 1))
+        query, key = _scale_queries(query, key, heads * queries * depth)
         value = draft.factor(weighing, 1, [], depth_last=False)
         # Keys and values are read in the innermost loops, where nothing else has room.
         unit_stride = value.plain_load and value.plain_load[1].stride((heads, keys, units), 2)
@@ -307,11 +309,20 @@ def _before_dropping_nan(node: Node) -> Node:
     return x if test.op == "isnan" and test.inputs == (x,) and is_zero and private else node
 
 
-def _scale_queries(query: Formula, key: Formula) -> tuple[Formula, Formula]:
-    """Move a constant factor from the keys to the queries, which are evaluated only once."""
-    steps = {step.op: step for step in key.steps}
-    if len(key.steps) != 3 or set(steps) != {LOAD, LITERAL, "multiply"}:
+def _scale_queries(query: Formula, key: Formula, elements: int) -> tuple[Formula, Formula]:
+    """Move a single factor from the keys to the queries, which are evaluated only once."""
+    if [bool(step.arguments) for step in key.steps] != [False, False, True]:
         return query, key
+    factor, keys = sorted(key.steps[:2], key=_varies)
+    if key.steps[2].op != "multiply" or _varies(factor) or keys.op != LOAD:
+        return query, key
+    if factor.op == LOAD:
+        operand, view = factor.detail
+        factor = replace(factor, detail=(operand, View.of([(elements, 0)], view.offset)))
     last = len(query.steps) - 1
-    scaled = (*query.steps, steps[LITERAL], Step("multiply", "float32", (last, last + 1)))
-    return Formula(scaled), Formula((steps[LOAD],))
+    scaled = (*query.steps, factor, Step("multiply", "float32", (last, last + 1)))
+    return Formula(scaled), Formula((keys,))
+
+
+def _varies(step: Step) -> bool:
+    return step.op == LOAD and any(stride for _, stride in step.detail[1].digits)
