@@ -131,7 +131,8 @@ class Code:
 
         # TVM aligns the stack to 16 bytes at most, but LLVM aligns a vector to its size.
         line = vector_type(dtype, LINE_BYTES // np.dtype(dtype).itemsize)
-        array = _flat(_pointer("scratch", line), dtype, elements)
+        # Two variables of one name can abort LLVM, in its debug information.
+        array = _flat(_pointer(f"scratch{len(self._arrays)}", line), dtype, elements)
         self._arrays.append((array, line, lines))
         return array
 
