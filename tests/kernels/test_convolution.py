@@ -207,3 +207,40 @@ def test_tiles_fit_the_registers():
     assert max(s.pixels * s.vectors + s.vectors for s in seen) in range(
         HOST.registers - 4, HOST.registers
     )
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_weights_that_are_computed(seed):
+    make, outputs = Maker(seed), []
+    for inputs, result, groups in ((3, 20, 1), (40, 24, 1), (32, 32, 2), (24, 24, 24)):
+        x, size = make.conv(make.input(2, 4, 9, 8), 4, inputs), make.choose(1, 3, 4)
+        weight = relay.tanh(make.input(result, inputs // groups, size, size))
+        attrs = {"strides": make.choose(1, 2), "padding": make.choose(0, 1), "groups": groups}
+        y = relay.nn.conv2d(x, weight, channels=result, kernel_size=size, **attrs)
+        outputs.append(relay.nn.relu(y))
+    selected = Checked(outputs).on(TARGETS[seed])
+    assert not calls(selected, "nn.contrib_conv2d_NCHWc", "nn.contrib_depthwise_conv2d_NCHWc")
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_volumes_run_plane_by_plane(seed):
+    make = Maker(seed)
+    x, inputs = make.input(2, 2, 9, 7, 8), 2
+    for result in (20, 32, 1):
+        size = (make.choose(1, 2, 3), 3, make.choose(1, 3))
+        attrs = {
+            "strides": (make.choose(1, 2), 1, 1),
+            "padding": (make.choose(0, 1), 1, 1, 2, 1, 1),
+        }
+        y = relay.nn.conv3d(
+            x, make.weight(result, inputs, *size), kernel_size=size, channels=result, **attrs
+        )
+        x, inputs = relay.nn.relu(relay.nn.bias_add(y, make.weight(result))), result
+    channels_last = relay.nn.conv3d(
+        make.input(1, 5, 4, 4, 6),
+        make.weight(3, 1, 2, 6, 5),
+        data_layout="NDHWC",
+        kernel_layout="DHWIO",
+    )
+    selected = Checked([x, channels_last]).on(TARGETS[seed])
+    assert not calls(selected, "nn.conv3d", "nn.contrib_conv2d_NCHWc")

@@ -29,7 +29,7 @@ def packed_pool(pool, dtype="float32", **attrs):
 
 
 CASES = {
-    "its weights are computed": relay.nn.conv2d(x(1, 8, 6, 6), x(8, 8, 3, 3)),
+    "topk on int32 has no kernel of ours": relay.topk(x(9, dtype="int32"), 2, ret_type="values"),
     "its integer weights are computed": integer_dense(x(4, 8, dtype="int8"), x(4, 8, dtype="int8")),
     "its inputs or weights do not fit int16": integer_dense(
         x(4, 8, dtype="int32"), constant(np.ones((4, 8)), "int32")
@@ -38,7 +38,7 @@ CASES = {
     "float16 has no kernel of ours": packed_pool(relay.nn.max_pool2d, "float16"),
     "sort has no kernel of ours": relay.sort(x(4)),
     "divide on int32 has no kernel of ours": x(4, dtype="int32") / x(4, dtype="int32"),
-    "nn.max_pool2d into int8 has no kernel of ours": packed_pool(relay.nn.max_pool2d, "int8"),
+    "nn.max_pool2d into int16 has no kernel of ours": packed_pool(relay.nn.max_pool2d, "int16"),
     "power with these operands has no kernel of ours": relay.power(x(4), x(4)),
     "its condition is neither a comparison nor a constant": relay.where(
         x(4, dtype="bool"), x(4), x(4)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import relay
 
-from tvm_ext.ir.builder import Tensor
+from tvm_ext.ir.builder import Tensor, emit
 from tvm_ext.ir.convolutions import Convolution, Image, read_convolution
 from tvm_ext.ir.layouts import Layout, Piece
 from tvm_ext.ir.quantization import BYTE_DTYPES
@@ -20,6 +20,7 @@ CONVOLUTIONS = (
     "nn.conv1d",
     "nn.conv2d",
     "nn.conv2d_transpose",
+    "nn.conv3d",
     "qnn.conv2d",
     "qnn.conv2d_transpose",
 )
@@ -42,6 +43,8 @@ class Packable:
             return None
         found = read_convolution(op.node)
         if found is None or (found.is_transposed and not found.is_regular):
+            return None
+        if len(found.window) == 3 and (found.groups > 1 or is_free(*found.data.extents)):
             return None
         if is_free(*found.data.extents[1:], *found.weight.extents):  # only the batch may be
             return None
@@ -71,7 +74,7 @@ class Packable:
         written = found.result.channels if is_thin else block
         data, result = _packed(found.data, input_block or block), _packed(found.result, written)
 
-        def emit(x: Placed, weight: Placed, *quantization: Placed) -> Emitted:
+        def write(x: Placed, weight: Placed, *quantization: Placed) -> Emitted:
             depthwise = found.data.channels == found.result.channels == found.groups > 1
             x = x if depthwise else x.with_finite_padding()
             image, kernel = x.tensor, weight.tensor.transpose(*found.weight.axes)
@@ -82,6 +85,8 @@ class Packable:
             physical = result.physical(op.results[0].shape)
             if found.is_transposed:
                 y = self._transposed(image, kernel, block, physical)
+            elif len(found.window) == 3:
+                y = self._by_planes(image, kernel, written).reshape(*physical)
             else:
                 # A depthwise weight may come as (channels, multiplier, height, width).
                 per_group = found.data.channels // found.groups
@@ -89,7 +94,7 @@ class Packable:
                 y = self._convolve(image, kernel, found.window.as_2d(), written).reshape(*physical)
             return Emitted(y, 0 if x.with_finite_padding() is x else None)
 
-        return Variant((data, *(value.plain for value in op.operands[1:]), result), emit, cost)
+        return Variant((data, *(value.plain for value in op.operands[1:]), result), write, cost)
 
     def _in_working_dtype(
         self, image: Tensor, kernel: Tensor, quantization: tuple[Placed, ...]
@@ -140,6 +145,24 @@ class Packable:
         result = Tensor(self.op.spanned(call), shape, self.op.results[0].dtype)
         return result.resize([shape[0], blocks, *shape[2:]])
 
+    def _by_planes(self, image: Tensor, kernel: Tensor, block: int) -> Tensor:
+        """In two dimensions: each plane is an image, whose channels are all the planes under it."""
+        planes, *others = self.found.window
+        batch, _, chunks, *rest = image.shape
+        padded = image
+        if planes.is_padded:
+            widths = [(0, 0), (planes.before, max(planes.overhang, 0)), *[(0, 0)] * 4]
+            padded = emit(relay.nn.pad, image, widths)
+        reach = (planes.outputs - 1) * planes.stride + 1
+        starts = (tap * planes.dilation for tap in range(planes.taps))
+        under = [padded.sliced({1: slice(n, n + reach, planes.stride)}).expr for n in starts]
+        shape = (batch, planes.outputs, planes.taps * chunks, *rest)
+        stacked = Tensor(relay.concatenate(under, 2) if under[1:] else under[0], shape, image.dtype)
+        outputs, _, *taps = kernel.shape
+        kernel = kernel.resize([outputs, chunks * rest[-1], *taps]).transpose(0, 2, 1, 3, 4)
+        flat = kernel.reshape(outputs, -1, *taps[1:])
+        return self._convolve(stacked.reshape(-1, *shape[2:]), flat, Window(others), block)
+
     def _transposed(
         self, image: Tensor, kernel: Tensor, block: int, physical: tuple[int, ...]
     ) -> Tensor:
@@ -182,7 +205,10 @@ class Packable:
 
 
 def _packed(image: Image, block: int) -> Layout:
-    return Layout((*map(Piece, image.axes), Piece(image.channel_axis, block)), image.layout)
+    """The planes of a volume lie outside its channels."""
+    batch, channels, *spatial = image.axes
+    axes = (batch, *spatial[:-2], channels, *spatial[-2:])
+    return Layout((*map(Piece, axes), Piece(channels, block)), image.layout)
 
 
 def _less(x: Tensor, zero_point: Tensor) -> Tensor:

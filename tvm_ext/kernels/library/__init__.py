@@ -13,6 +13,7 @@ from tvm_ext.kernels.library import (
     shuffle,
     sliding,
     thin,
+    top,
 )
 
 # A node goes to the first that takes it.
@@ -28,5 +29,6 @@ MATCHERS = (
     shuffle.ShuffleMatcher,
     join.JoinMatcher,
     lookup.LookupMatcher,
+    top.TopMatcher,
     elementwise.ElementwiseMatcher,
 )

@@ -9,13 +9,16 @@ import numpy as np
 from tvm_ext.ir.graph import Node
 from tvm_ext.ir.sizes import most
 from tvm_ext.kernels.arguments import Arguments
+from tvm_ext.kernels.emit.code import Array
 from tvm_ext.kernels.emit.formula import Formula
-from tvm_ext.kernels.emit.indices import ceil_div, least
+from tvm_ext.kernels.emit.indices import Index, ceil_div, digits_of, least
+from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.kernel import Schedule, imbalance
 from tvm_ext.kernels.loops import winograd
 from tvm_ext.kernels.loops.contraction import ContractionKernel
 from tvm_ext.kernels.loops.ending import Ending
 from tvm_ext.kernels.loops.feed import Feed
+from tvm_ext.kernels.loops.panel import Panel
 from tvm_ext.kernels.loops.tile import tiles
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
 from tvm_ext.kernels.select.anchors import Contracting
@@ -26,6 +29,8 @@ from tvm_ext.kernels.select.matcher import CHEAP_STEPS, Draft, Fused, Matcher, P
 @dataclass(frozen=True)
 class Convolution(ContractionKernel):
     plan: winograd.Plan
+    computed: Formula | None = None  # the packed weights, unless they are constant
+    block: int = 0  # of their input channels
 
     @property
     def kind(self) -> str:
@@ -48,12 +53,14 @@ class Convolution(ContractionKernel):
                 continue
             for band in band_sizes(rows.outputs):
                 band_bytes = rows.span(band) * columns.span(columns.outputs) * c.pixel_bytes
-                if (room_bytes := self._room_bytes(band)) < 0:
+                panel_bytes = 4 * c.panel_start(tile.vectors) if self.computed else 0
+                if (room_bytes := self._room_bytes(band)) < panel_bytes:
                     continue
                 bands, panels = ceil_div(rows.outputs, band), ceil_div(c.vectors, tile.vectors)
                 count = band * ceil_div(columns.outputs, tile.pixels)
                 cycles = tile.cycles * rows.outputs
                 cycles += bands * c.widening(tile.vectors, count, room_bytes)[0]
+                cycles += bands * c.weight_bytes / 32 if self.computed else 0
                 cycles += memory_cycles(cpu, band_bytes, bands, c.weight_bytes, panels, cycles)
                 cycles *= imbalance(c.batch * bands * panels) if self.is_parallel else 1
                 found.append((cycles, Schedule(tile.pixels, tile.vectors, band)))
@@ -66,12 +73,14 @@ class Convolution(ContractionKernel):
         return self.cpu.stack_bytes - band_bytes * self.is_staged
 
     def pack(self, weights: Sequence[np.ndarray], schedule: Schedule) -> list[np.ndarray]:
+        if self.computed:
+            return []
         if schedule.winograd:
             return winograd.pack(self.plan, weights[0], schedule)
         return self.contraction.pack(weights[0], schedule.vectors)
 
     def overwritable(self, schedule: Schedule) -> Formula | None:
-        return None if schedule.winograd else self.epilogue
+        return self.epilogue
 
     def emit(self, arguments: Arguments, schedule: Schedule) -> None:
         if schedule.winograd:
@@ -85,6 +94,8 @@ class Convolution(ContractionKernel):
         held = code.variable(-1) if feed.is_staged else None
         count = band * ceil_div(columns, schedule.pixels)
         room = c.room(code, schedule.vectors, count, self._room_bytes(band))
+        if self.computed:
+            room = code.scratch("float32", c.panel_start(schedule.vectors))
         for image, number, panel in code.tasks(c.batch, bands, panels):
             top = number * band
             if held:
@@ -92,9 +103,14 @@ class Convolution(ContractionKernel):
                     feed.stage_rows(image, top)
             for first, vectors in code.piece(panel, c.vectors, schedule.vectors):
                 tile, end = (schedule.pixels, vectors), c.panel_start(first + vectors)
-                ahead = c.lookahead(code, packed[0], end, vectors, count) if panels > 1 else None
-                weights = c.panel(packed, first, ahead)
-                weights = weights.widened(code, room, c.steps, vectors) if room else weights
+                if self.computed and room:
+                    weights = self._copy_panel(arguments, room, first, vectors)
+                else:
+                    ahead = (
+                        c.lookahead(code, packed[0], end, vectors, count) if panels > 1 else None
+                    )
+                    weights = c.panel(packed, first, ahead)
+                    weights = weights.widened(code, room, c.steps, vectors) if room else weights
                 for row in code.loop(least(band, rows - top)):
                     start = (0, first, row) if feed.is_staged else (image, first, top + row)
                     inputs = feed.source, feed.window
@@ -102,6 +118,19 @@ class Convolution(ContractionKernel):
                         code, *inputs, packed, start, tile, ending, weights
                     ):
                         ending.finish((image, vector, top + row, x, 0), total)
+
+    def _copy_panel(self, arguments: Arguments, room: Array, first: Index, vectors: int) -> Panel:
+        code, c = arguments.code, self.contraction
+        assert self.computed
+        shape = (c.vectors, c.depth // self.block, c.window.taps, self.block, c.lanes)
+        for tap in code.loop(c.window.taps):
+            for channel in code.loop(c.depth):
+                chunk, inner = digits_of(channel, (shape[1], self.block))
+                for vector in code.loop(vectors):
+                    place = Place(shape, (first + vector, chunk, tap, inner, 0), c.lanes)
+                    at = ((tap * c.depth + channel) * vectors + vector) * c.lanes
+                    code.store(room, at, arguments.value(self.computed, place))
+        return c.panel([room], 0)
 
 
 class ConvolutionMatcher(Matcher):
@@ -116,7 +145,11 @@ class ConvolutionMatcher(Matcher):
         data, epilogue = draft.input(group, plain=plain), draft.epilogue(group)
         if data.cost > CHEAP_STEPS:
             raise Declined("its input takes too long to compute for each tap")
-        assert group.weights
         c = draft.contraction(group, data)
+        if group.weights is None:
+            weights = draft.computed_weights(group), group.node.inputs[1].shape[-2]
+            return draft.finish(
+                Convolution(self.cpu, c, data, epilogue, winograd.Plan(c, ()), *weights)
+            )
         plan = winograd.Plan.of(self.cpu, c, data, group.weights)
         return draft.finish(Convolution(self.cpu, c, data, epilogue, plan), group)

@@ -65,6 +65,7 @@ class Sliding(Kernel):
     before: Neighbour | None = None
     after: Neighbour | None = None
     step: Depthwise = field(default_factory=Depthwise)
+    computed: int | None = None  # the operand with the depthwise weights, unless they are constant
 
     @property
     def kind(self) -> str:
@@ -122,7 +123,7 @@ class Sliding(Kernel):
         left, packed = list(weights), []
         if self.before:
             packed += self.before.contraction.pack(left.pop(0), schedule.vectors)
-        if self.operation == "depthwise":
+        if self.operation == "depthwise" and self.computed is None:
             columns = self.window.columns
             packed += self.step.pack(left.pop(0).reshape(-1, columns.taps, self.cpu.lanes), columns)
         if self.after:
@@ -174,6 +175,7 @@ class Sliding(Kernel):
         arguments, lanes, (rows, columns) = ending.arguments, self.cpu.lanes, self.window
         code, first = arguments.code, chunk * rows.taps
         packed = arguments.packed[self.before.contraction.arrays if self.before else 0 :]
+        packed = packed if self.computed is None else [arguments.operands[self.computed]]
         initial: Value | None = literal(-np.inf, "float32", lanes)
         if self.operation != "max_pool":
             start, stop = live_range(rows, y)
@@ -257,7 +259,7 @@ class SlidingMatcher(Matcher):
     def _may_lead(self, group: Contracting) -> bool:
         """Row by row, a convolution rereads its weights or its input, so one must be small."""
         c = group.contraction
-        if group.matrices or c.groups > 1 or winograd.applies(c):
+        if group.matrices or not group.weights or c.groups > 1 or winograd.applies(c):
             return False
         stays_cached = group.node.tensor.size_bytes <= 0.6 * self.cpu.l2_bytes
         if stays_cached and group.is_plain_product and pairs.share(self.cpu, c) < _WORTH_PARTING:
@@ -295,6 +297,9 @@ class SlidingMatcher(Matcher):
         batch, chunks = group.node.tensor.shape[:2]
         geometry = (group.operation, batch, chunks, group.window, group.counted)
         kernel = Sliding(self.cpu, *geometry, data, epilogue, first, last, step)
+        if group.operation == "depthwise" and group.weights is None:
+            ((operand, _),) = draft.computed_weights(group).loads
+            kernel = replace(kernel, computed=operand)
         return draft.finish(kernel, before, group, after)
 
     def _integer_step(self, group: Windowed, data: Formula) -> Depthwise:

@@ -47,9 +47,10 @@ from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
 SWITCH = "Winograd"  # in `disabled_pass`, this keeps every weight at its own size
 _INT16 = (-(2**15) + 1, 2**15 - 1)
 # For a vector of transformed weights, most of them to store it.
-_SPREADING_CYCLES = {"int32": 3.5, "float32": 7}
+_SPREADING_CYCLES = {"int32": 3.5, "float32": 5}
 _IN_REGISTERS = 2  # a schedule's `late`, if no transformed weight is stored at all
 _SPREADING_REGISTERS = 7
+_AVOIDABLY_LATE = 1.3  # the stack was slower than stored weights in each layer that was timed
 
 
 def applies(c: Contraction) -> bool:
@@ -146,6 +147,7 @@ def options(cpu: Cpu, plan: Plan) -> list[tuple[float, Schedule]]:
                     * _SPREADING_CYCLES[c.product.total]
                 )
                 cycles *= imbalance(bands * panels)
+                cycles *= _AVOIDABLY_LATE if form.late and plan.may_grow else 1
                 found.append(
                     (cycles, replace(form, pixels=tile.pixels, vectors=tile.vectors, band=size))
                 )
@@ -223,15 +225,20 @@ class Loops:
                     self._multiply_in_registers(first)
                 else:
                     self._multiply(first, vectors)
-            first = panel * width
-            for vector, corner, offset in self._tiles(least(width, c.vectors - first), top):
+            # The last band steps back, and leaves what the one before has stored alone.
+            first, repeated = panel * width, number * band - top if count % band else 0
+            for vector, corner, offset in self._tiles(
+                least(width, c.vectors - first), top, repeated
+            ):
                 self._transform_output((image, first + vector, *corner), offset)
 
-    def _tiles(self, vectors: Index, top: Index) -> Iterator[tuple[Index, list[Index], Index]]:
+    def _tiles(
+        self, vectors: Index, top: Index, skipped: Index = 0
+    ) -> Iterator[tuple[Index, list[Index], Index]]:
         """(vector, first output row and column, offset in a plane) for a band."""
         code, c = self.code, self.contraction
         for vector in code.loop(vectors):
-            for tile in code.loop(self.band):
+            for tile in code.loop(self.band, skipped):
                 corner = [code.hold(i * self.m) for i in digits_of(top + tile, _grid(c, self.m))]
                 yield vector, corner, code.hold((vector * self.band + tile) * c.lanes)
 

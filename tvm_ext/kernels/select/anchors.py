@@ -18,6 +18,7 @@ from tvm_ext.ir.index_map import Broadcasting, Moves, Run, Slicing, Transposing
 from tvm_ext.ir.layouts import Layout, Piece
 from tvm_ext.ir.quantization import BYTE_DTYPES
 from tvm_ext.ir.resizes import Resize, read_resize
+from tvm_ext.ir.sizes import is_free
 from tvm_ext.ir.windows import Window
 from tvm_ext.kernels.emit.indices import ceil_div
 from tvm_ext.kernels.isa.cpu import Cpu
@@ -54,7 +55,8 @@ class Contracting(Group):
 
     @property
     def is_plain_product(self) -> bool:
-        return self.contraction.window.is_pointwise and self.contraction.groups == 1
+        is_flat = self.contraction.window.is_pointwise and self.contraction.groups == 1
+        return is_flat and bool(self.weights or self.matrices)
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,26 +122,34 @@ def _convolution(node: Node, convolution: Convolution, cpu: Cpu) -> Group:
     _require_our_types(node)
     if convolution.is_transposed or len(window) != 2:
         raise Declined(f"{node.op} has no kernel of ours")
-    if not _has_weights(node):
-        raise Declined("its weights are computed")
-    shape, packed = node.inputs[0].tensor.shape, node.inputs[1].value
-    is_plain = groups == 1 and node.tensor.dtype == "float32" and shape[-1] == lanes
+    shape, (blocks, *_, weight_block, _) = (source.shape for source in node.inputs[:2])
+    packed = node.inputs[1].value if _has_weights(node) else None
+    if is_free(*node.inputs[1].shape):
+        raise Declined("its weights have a free dimension")
+    is_plain = (
+        groups == 1 and node.tensor.dtype == "float32" and shape[-1] == lanes and packed is not None
+    )
     narrow = min(node.shape[-1], lanes) if is_plain else lanes  # the result's block
-    wanted = f"NCHW{shape[-1]}c", f"OIHW{packed.shape[-2]}i{narrow}o", f"NCHW{narrow}c"
+    wanted = f"NCHW{shape[-1]}c", f"OIHW{weight_block}i{narrow}o", f"NCHW{narrow}c"
     if (convolution.data.layout, convolution.weight.layout, convolution.result.layout) != wanted:
         raise Declined(f"its channels are not packed in blocks of {lanes}")
     batch, chunks, rows, columns, block = shape
     vectors, channels = node.tensor.shape[1], convolution.weight.channels
     if node.op == "nn.contrib_depthwise_conv2d_NCHWc":
-        if (block, chunks, len(packed), channels) != (lanes, vectors, vectors, 1):
+        if (block, chunks, blocks, channels) != (lanes, vectors, vectors, 1):
             raise Declined("it is depthwise, and its input and result have different blocks")
-        return Windowed(node, lambda: packed, "depthwise", window)
+        return Windowed(node, None if packed is None else lambda: packed, "depthwise", window)
     if not convolution.is_regular or vectors % groups or chunks % groups:
         raise Declined("its groups are not whole blocks of channels")
     inner = lanes if channels % lanes == 0 else channels if block == 1 and groups == 1 else block
     chunks = chunks * block // inner
     regrouped = (batch, chunks, rows, columns, inner)
     moves = _PACKED.moves_to(_PACKED, shape, regrouped) if inner != block else ()
+    if packed is None:
+        sizes = (lanes, chunks, inner, channels, vectors, groups)
+        return Contracting(
+            node, None, Contraction(cpu.float_product(), batch, window, *sizes), moves
+        )
     # Channels that only pad the last block have zero weights, and are skipped.
     used = np.flatnonzero(packed[:, -1].any(axis=(0, 1, 2, 4)))
     channels -= packed.shape[4] - 1 - int(used[-1]) if used.size else 0

@@ -77,6 +77,10 @@ class Draft:
         moves = factor_moves(group.node, group.matrices, position, depth_last=depth_last)
         return self.operands.formula(group.node.inputs[position], members, moves=moves)
 
+    def computed_weights(self, group: Group) -> Formula:
+        """A convolution's, as they lie in memory."""
+        return self.operands.formula(group.node.inputs[1], through_moves=False)
+
     def epilogue(self, group: Group) -> Formula:
         return self._after(group, group.exit, group.epilogue)
 
