@@ -37,7 +37,10 @@ def test_tvm_finds_our_names_after_the_imports_alone(imports):
 
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if name.startswith("tvm_ext.")])
 def test_each_registered_pass_has_its_name(name):
-    assert tvm.get_global_func(name)().info.name == name
+    needed = {"ApplyRules": [], "ConvertLayout": {}}
+    needed |= dict.fromkeys(("AnnotateAndMerge", "ClaimOperators", "Partition"), ("dnnl",))
+    arguments = [value for key, value in needed.items() if name.endswith(f".{key}")]
+    assert tvm.get_global_func(name)(*arguments).info.name == name
 
 
 def test_an_unknown_name_is_an_attribute_error():

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import tvm
@@ -15,7 +16,7 @@ from tvm_ext.codegen import build_with_stock, compile_library, reason_for_stock_
 from tvm_ext.codegen.description import Description
 from tvm_ext.codegen.library import describe_module
 from tvm_ext.codegen.standalone import Standalone, instruction_sets, writing_standalone
-from tvm_ext.customization import KeepCustomized, ReleaseCustomized, is_graph_tuned
+from tvm_ext.customization import ReleaseCustomized, is_graph_tuned, keep_customized
 from tvm_ext.ir.cases import split_cases
 from tvm_ext.ir.depth import require_compilable_depth, require_rewritable_depth
 from tvm_ext.ir.extremes import keep_extremes
@@ -285,7 +286,8 @@ def _optimize(
     backends = [backends] if isinstance(backends, str) else backends
     yours, simplify = UserRules(rules), Simplify(keep_weights=keep_weights)
     with_yours = Simplify(rules=yours, keep_weights=keep_weights)
-    keep_hooked = KeepCustomized(target, records=False)
+    keep = partial(keep_customized, target, known={})
+    keep_hooked = keep(records=False)
     stages = [ApplyRules(yours)] if yours.rules else []
     if backends:
         stages.append(ClaimOperators(backends))
@@ -295,7 +297,7 @@ def _optimize(
         stages.append(FuseQdq())
     if backends:
         stages.append(Partition(backends, mod_name=mod_name))
-    stages += [KeepCustomized(target, records=not as_written), LowerQuantized()]
+    stages += [keep(records=not as_written), LowerQuantized()]
     if not as_written:
         stages += [keep_hooked, simplify]
         stages += [PackLayouts(cpu.lanes), simplify] if cpu else []

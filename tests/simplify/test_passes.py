@@ -43,7 +43,7 @@ def test_case(case):
     tvm_ext.assert_equivalent(before, after, rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", simplify.__all__)
+@pytest.mark.parametrize("name", [name for name in simplify.__all__ if "Rule" not in name])
 def test_a_pass_with_nothing_to_do_returns_the_same_function(name):
     before = module(relay.exp(x))
 

@@ -30,7 +30,7 @@ from tvm_ext.kernels.emit.indices import (
     quotient,
 )
 from tvm_ext.kernels.emit.places import Place
-from tvm_ext.kernels.emit.steps import LITERAL, LOAD, Step
+from tvm_ext.kernels.emit.steps import LOAD, Step
 from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import literal, splat
 from tvm_ext.kernels.isa.product import Run
