@@ -69,6 +69,8 @@ _Factor = Symbol | _Call
 _Term = tuple[tuple[_Factor, ...], int]  # a product, and its coefficient
 _VARS: dict[Symbol, tir.Var] = {}  # TVM tells variables apart by identity
 _SYMBOLS: dict[int, Symbol] = {}  # by the variable's address
+# Each layer of a model repeats the arithmetic of the one before.
+_remembered = functools.lru_cache(maxsize=2**14)
 
 
 def _on_extents(method: Callable[[int, int], Any]) -> Any:
@@ -85,14 +87,17 @@ def _on_extents(method: Callable[[int, int], Any]) -> Any:
     return checked
 
 
+@_remembered
 def _add(a: int, b: int) -> int:
     return _sum([*_terms(a), *_terms(b)])
 
 
+@_remembered
 def _multiply(a: int, b: int) -> int:
     return _sum((x + y, m * n) for x, m in _terms(a) for y, n in _terms(b))
 
 
+@_remembered
 def _floored(a: int, b: int) -> int:
     if (exact := exact_quotient(a, b)) is not None:
         return exact
@@ -116,6 +121,7 @@ class Size(_Base):
     """A polynomial of free dimensions that is no constant. Make one with `Symbol.size`."""
 
     terms: tuple[_Term, ...]  # the highest first
+    digest: int  # their hash
 
     __add__ = __radd__ = _on_extents(_add)
     __mul__ = __rmul__ = _on_extents(_multiply)
@@ -141,7 +147,7 @@ class Size(_Base):
         return isinstance(other, Size) and self.terms == other.terms
 
     def __hash__(self) -> int:
-        return hash(self.terms)
+        return self.digest
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise FreeExtent(self)
@@ -168,6 +174,7 @@ def _sum(terms: Iterable[_Term]) -> int:
         return totals[()]
     size = Size()
     size.terms = tuple(sorted(kept, key=lambda term: (-len(term[0]), [*map(repr, term[0])])))
+    size.digest = hash(size.terms)
     return size
 
 
@@ -175,6 +182,7 @@ def _called(function: str, a: int, b: int) -> int:
     return _sum([((_Call(function, (a, b)),), 1)])
 
 
+@_remembered
 def exact_quotient(a: int, b: int) -> int | None:
     """The polynomial that times `b` is `a`, if there is one."""
     if b == 0:
@@ -223,6 +231,7 @@ def _is_multiple(extent: int, fact: int) -> bool:
     return factor is not None and interval(factor)[0] >= 0
 
 
+@_remembered
 def interval(extent: int) -> tuple[Any, Any]:
     """Bounds on the value, which may be infinite."""
     low = high = 0
@@ -333,7 +342,7 @@ def spelled(extent: int, names: Mapping[Symbol, str]) -> str:
     return " ".join(parts).removeprefix("+ ") or "0"
 
 
-@functools.lru_cache(maxsize=4096)
+@_remembered
 def as_tir(extent: int, dtype: str = "int32") -> tir.PrimExpr:
     if not isinstance(extent, Size):
         return tir.IntImm(dtype, extent)
