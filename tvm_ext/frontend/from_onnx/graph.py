@@ -1,8 +1,7 @@
 """Walking an ONNX graph: inlining functions and subgraphs, and converting node by node."""
 
-import functools
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -84,12 +83,19 @@ class _Importer:
             scope[dense.name] = read_tensor(dense, self._path)
         for sparse in graph.sparse_initializer:
             scope[sparse.values.name] = read_tensor(sparse, self._path)
-        self._run_nodes(graph.node, scope, opsets, nesting)
+        weights = {t.name for t in graph.initializer} - {info.name for info in graph.output}
+        self._run_nodes(graph.node, scope, opsets, nesting, weights)
         return [_look_up(scope, info.name) for info in graph.output]
 
     def _run_nodes(
-        self, nodes: Sequence[onnx.NodeProto], scope: Scope, opsets: Opsets, nesting: int
+        self,
+        nodes: Sequence[onnx.NodeProto],
+        scope: Scope,
+        opsets: Opsets,
+        nesting: int,
+        weights: Collection[str] = (),
     ) -> None:
+        """Each of `weights` leaves the scope with its last reader, which may have made a copy."""
         if nesting > limits.NESTING:
             raise Unsupported(f"functions and subgraphs are nested over {limits.NESTING} deep")
         self._layers += len(nodes)
@@ -98,11 +104,15 @@ class _Importer:
         nodes = list(_in_order(nodes))
         if len(nodes) > limits.DEPTH:
             limits.check_paths((functions.layer_name(n), n.input, n.output) for n in nodes)
+        last_readers = {name: proto for proto in nodes if weights for name in _reads(proto)}
         for proto in nodes:
             with layer(functions.layer_name(proto), proto.op_type):
                 results = self._run_node(proto, scope, opsets, nesting)
                 if any(proto.output[len(results) :]):
                     raise Unsupported(f"its output number {len(results) + 1} is not supported")
+            for name in _reads(proto) if weights else ():
+                if name in weights and last_readers[name] is proto:
+                    scope.pop(name, None)
             scope.update(zip(proto.output, results, strict=False))
 
     def _run_node(
@@ -196,12 +206,16 @@ def _look_up(scope: Scope, name: str) -> Value:
     return scope[name] if name else None
 
 
+def _reads(proto: onnx.NodeProto) -> list[str]:
+    """With the names that its subgraphs read or return."""
+    nodes = list(operators.within([proto]))
+    returned = [info.name for node in nodes for a in node.attribute for info in a.g.output]
+    return [name for node in nodes for name in node.input] + returned
+
+
 def _in_order(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """The nodes after those that they read. The standard asks for that; graph editors forget."""
     producers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
-    reads = functools.cache(
-        lambda i: [name for node in operators.within([nodes[i]]) for name in node.input]
-    )
     entered: set[int] = set()
     stack = [(i, False) for i in reversed(range(len(nodes)))]
     while stack:
@@ -211,4 +225,6 @@ def _in_order(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         elif index not in entered:
             entered.add(index)
             stack.append((index, True))
-            stack.extend((producers[name], False) for name in reads(index) if name in producers)
+            stack.extend(
+                (producers[name], False) for name in _reads(nodes[index]) if name in producers
+            )
