@@ -9,12 +9,14 @@ from tests.frontend.tflite_files import Writer, random
 from tests.support import run
 from tvm_ext.checking.comparison import Mismatch, difference, is_among, reordering
 from tvm_ext.checking.peers import Peer
-from tvm_ext.checking.reference import Reference
+from tvm_ext.checking.reference import Reference, Subject
 
 
 def reference_and_build(path, **inputs):
     mod, params = tvm_ext.load(path)
-    return Reference(mod, Peer(path), inputs), run(tvm_ext.build(mod, params=params), inputs)
+    return Reference(Subject.of(mod), Peer(path), inputs), run(
+        tvm_ext.build(mod, params=params), inputs
+    )
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +90,7 @@ def test_a_near_tie_may_tip_but_no_other_decision(tmp_path):
     path = write(tmp_path, "g (float[20000, 8] x) => (y) { y = ArgMax<axis=1, keepdims=0>(x) }")
     x = floats(20000, 8)
     x[:20, 1], x[:20, 2] = 2, 2 - 1e-6
-    reference = Reference(tvm_ext.load(path)[0], Peer(path), {"x": x})
+    reference = Reference(Subject.of(tvm_ext.load(path)[0]), Peer(path), {"x": x})
 
     reference.judge([np.r_[2, 2, x[2:].argmax(1)]])
     with pytest.raises(Mismatch):
@@ -100,7 +102,7 @@ def test_litert_s_default_kernels_serve_where_its_reference_has_none(tmp_path):
     writer.op("STABLEHLO_ADD", [writer.input((4,), name="x")] * 2)
     path, x = writer.save(tmp_path), floats(4)
 
-    reference = Reference(tvm_ext.load(path)[0], Peer(path), {"x": x})
+    reference = Reference(Subject.of(tvm_ext.load(path)[0]), Peer(path), {"x": x})
 
     assert (reference.name, reference.judge([x + x])) == ("LiteRT", 0)
 

@@ -11,6 +11,7 @@ Outputs = Sequence[np.ndarray]
 Tolerance = Callable[[np.ndarray], np.ndarray | float]  # from expected values to the gaps allowed
 # A sound build is one more draw from the references' noise, whose largest gap varies most.
 _WIDEST_FACTOR, _USUAL_FACTOR = 3, 1.5
+_PIECE = 2**16
 
 
 class Mismatch(Error, AssertionError):
@@ -33,8 +34,11 @@ def difference(expected: Outputs, actual: Outputs, tolerance: Tolerance = reorde
                 f"output {number} is {got.dtype}{list(got.shape)}, "
                 f"expected {want.dtype}{list(want.shape)}"
             )
+        allowed = tolerance(want)
+        if not np.ndim(allowed) and _largest(_gaps, want, got) <= allowed < np.inf:
+            continue
         gaps = _gaps(want, got)
-        if (wrong := np.isinf(gaps) | (gaps > tolerance(want))).any():
+        if (wrong := np.isinf(gaps) | (gaps > allowed)).any():
             first = tuple(int(i) for i in np.argwhere(wrong)[0])
             return (
                 f"output {number} differs in {wrong.sum()} of {want.size} values, by up to "
@@ -59,7 +63,7 @@ def assert_close(expected: Outputs, actual: Outputs, *, rtol: float, atol: float
 def largest_error(expected: Outputs, actual: Outputs) -> float:
     """Relative to each output's largest value."""
     pairs = zip(expected, actual, strict=True)
-    return max((float(_gaps(a, b).max(initial=0)) / _scale(a) for a, b in pairs), default=0.0)
+    return max((_largest(_gaps, a, b) / _scale(a) for a, b in pairs), default=0.0)
 
 
 def is_among(references: Outputs, got: np.ndarray, tolerance: Tolerance) -> bool:
@@ -110,4 +114,11 @@ def _magnitudes(array: np.ndarray) -> np.ndarray:
 
 
 def _scale(array: np.ndarray) -> float:
-    return float(_magnitudes(array).max(initial=0)) or 1.0
+    return _largest(_magnitudes, array) or 1.0
+
+
+def _largest(measure: Callable[..., np.ndarray], *arrays: np.ndarray) -> float:
+    """A piece at a time, since the measures make several copies in float64."""
+    flat = [array.reshape(-1) for array in arrays]
+    pieces = ([x[at : at + _PIECE] for x in flat] for at in range(0, flat[0].size, _PIECE))
+    return max((float(measure(*piece).max()) for piece in pieces), default=0.0)

@@ -56,6 +56,9 @@ def _session(path: Path, tuned: int) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, _ORT_LEVELS[tuned])
+    if not tuned:  # a few runs gain nothing from memory that is kept, or from copies of weights
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.add_session_config_entry("session.disable_prepacking", "1")
     return ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
 
 

@@ -1,11 +1,13 @@
 """Judging a build by its model's own runtime, and by how far that runtime differs from itself."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
 import tvm
+from tvm import relay
 
 from tvm_ext.checking.comparison import (
     Mismatch,
@@ -20,6 +22,7 @@ from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.ir.fixed_inputs import models_inputs
 from tvm_ext.ir.graph import Graph, Kind
 from tvm_ext.ir.quantization import Arithmetic, arithmetic_of
+from tvm_ext.support.errors import Error, summarize
 
 # Where floats are rounded to 8 bits, a last bit moves a value by a step, and later layers see it.
 _ROUNDED_TOLERANCE = 5e-2
@@ -29,27 +32,56 @@ _UNOPTIMISED = "unoptimised TVM"
 Inputs = Mapping[str, np.ndarray]
 
 
-class Reference:
-    """What a model gives on these inputs. Raises `Error` if nothing can run it."""
+@dataclass(frozen=True)
+class Subject:
+    """What a judgement needs to know of a module."""
 
-    def __init__(self, mod: tvm.IRModule, peer: Peer, inputs: Inputs) -> None:
-        self._mod, self._peer, self._inputs = mod, peer, inputs
+    rounds_floats: bool
+    arithmetic: Arithmetic
+    models_inputs: Callable[[Inputs], Inputs]
+    unoptimised: Callable[[Inputs], Outputs]
+
+    @staticmethod
+    def of(mod: tvm.IRModule, unoptimised: Callable[[Inputs], Outputs] | None = None) -> "Subject":
+        """Given another way to run the model on stock TVM, it does not keep the module alive."""
+        main = mod["main"]
+        all_inputs = partial(models_inputs, relay.Function([], relay.Tuple([]), attrs=main.attrs))
+        run = unoptimised or partial(evaluate, mod)
+        return Subject(_rounds_floats(mod), arithmetic_of(main), all_inputs, run)
+
+
+class Reference:
+    """What a model gives on these inputs. Raises `Error` if nothing can run it.
+
+    It is the first of `tunings` that runs; None is unoptimised TVM.
+    """
+
+    def __init__(
+        self,
+        subject: Subject,
+        peer: Peer,
+        inputs: Inputs,
+        tunings: Sequence[int | None] = (*TUNINGS, None),
+    ) -> None:
+        self._subject, self._peer, self._inputs = subject, peer, inputs
         self.spread = 0.0  # among the references, if a judgement needed more than one
-        self._tuning: int | None = None
-        for tuned in TUNINGS:
-            with contextlib.suppress(Exception):  # not installed, or it lacks an operator
-                self.name, self.outputs, self._tuning = peer.name, self._run(inputs, tuned), tuned
+        for self.tuning in tunings:
+            self.name = _UNOPTIMISED if self.tuning is None else peer.name
+            try:
+                self.outputs = self._run(inputs, self.tuning)
                 return
-        self.name, self.outputs = _UNOPTIMISED, self._run(inputs, None)
+            except Exception as failure:  # not installed, or it lacks an operator
+                reason = summarize(failure)
+        raise Error(reason)
 
     def _run(self, inputs: Inputs, tuned: int | None) -> Outputs:
         if tuned is None:
-            return evaluate(self._mod, inputs)
-        return self._peer.run(models_inputs(self._mod["main"], inputs), tuned)
+            return self._subject.unoptimised(inputs)
+        return self._peer.run(self._subject.models_inputs(inputs), tuned)
 
     def judge(self, outputs: Outputs) -> float:
         """The largest error of a sound build, as a share of the largest value; else `Mismatch`."""
-        rounds = _rounds_floats(self._mod)
+        rounds = self._subject.rounds_floats
         tolerance = partial(reordering, at_least=_ROUNDED_TOLERANCE if rounds else 0)
         if not (found := difference(self.outputs, outputs, tolerance)):
             return largest_error(self.outputs, outputs)
@@ -60,7 +92,7 @@ class Reference:
                 if not difference(run, outputs, tolerance):
                     return largest_error(run, outputs)
             runs = [self.outputs]
-        if rounds or arithmetic_of(self._mod["main"]) is not Arithmetic.LITERT:
+        if rounds or self._subject.arithmetic is not Arithmetic.LITERT:
             runs += self._nudged
         self.spread = max(largest_error(self.outputs, run) for run in runs)
         if len(outputs) == len(self.outputs) and all(
@@ -76,7 +108,7 @@ class Reference:
     def _tuned(self) -> list[Outputs]:
         """The outputs of the runtime's faster kernels."""
         runs: list[Outputs] = []
-        for tuned in () if self._tuning is None else TUNINGS[self._tuning + 1 :]:
+        for tuned in () if self.tuning is None else TUNINGS[self.tuning + 1 :]:
             with contextlib.suppress(Exception):  # these kernels refuse the model
                 runs.append(self._run(self._inputs, tuned))
         return [run for run in runs if _types(run) == _types(self.outputs)]
@@ -91,7 +123,7 @@ class Reference:
                 nudged[name] = np.asarray(x * rng.uniform(1 - share, 1 + share, x.shape), x.dtype)
         if not nudged:
             return []
-        run = self._run({**self._inputs, **nudged}, self._tuning)
+        run = self._run({**self._inputs, **nudged}, self.tuning)
         return [run] if _types(run) == _types(self.outputs) else []
 
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from tvm_ext.frontend import load, parse_shape
 from tvm_ext.frontend.fixing import parse_value
 from tvm_ext.ir.depth import require_compilable_depth
 from tvm_ext.ir.graph import Graph
+from tvm_ext.ir.modules import Arrays
 from tvm_ext.ir.passes import PREFIX
 from tvm_ext.pipeline import build
 from tvm_ext.report import Dump, Report, check_name, count_transforms
@@ -59,6 +60,13 @@ def load_models(options: Namespace, terminal: Terminal, *, several: bool) -> lis
             load(options.model, shapes=shapes, up_to=up_to, signature=options.signature, fix=fix)[0]
             for shapes in _listed_shapes(options.shape, several)
         ]
+
+
+def load_for(options: Namespace, inputs: Arrays, flags: Collection[str]) -> tvm.IRModule:
+    """The model at the fixed shapes of these inputs, and with the values of its flags."""
+    fix = _fixed_values(options.fix) | {name: inputs[name] for name in flags}
+    shapes = {name: array.shape for name, array in inputs.items()}
+    return load(options.model, shapes=shapes, up_to={}, signature=options.signature, fix=fix)[0]
 
 
 def _bounds(options: Namespace) -> dict[str, int]:

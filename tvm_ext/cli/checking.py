@@ -4,42 +4,43 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
-import tvm
 
 from tvm_ext.checking.comparison import Mismatch, proves_nothing
-from tvm_ext.checking.peers import Peer
-from tvm_ext.checking.reference import Reference
+from tvm_ext.checking.peers import TUNINGS, Peer
+from tvm_ext.checking.reference import Reference, Subject
 from tvm_ext.support.errors import Error
 
 Runner = Callable[[Mapping[str, np.ndarray]], list[np.ndarray]]
+Trials = tuple[Subject, Sequence[Mapping[str, np.ndarray]]]  # a module, and inputs for it
 
 
-def check(
-    runners: Sequence[Runner],
-    trials: Iterable[tuple[tvm.IRModule, Mapping[str, np.ndarray]]],
-    options: Namespace,
-) -> str:
+def check(runners: Sequence[Runner], trials: Iterable[Trials], options: Namespace) -> str:
     """A sentence on how each runner's outputs compare with the reference's, on all the inputs."""
     peer, errors, name, obstacle, spread = Peer(options.model, options.signature), [], "", "", 0.0
-    for mod, inputs in trials:
-        results = [run(inputs) for run in runners]
-        try:
-            reference = Reference(mod, peer, inputs)
-        except Error as refusal:
-            obstacle = f"no reference runs this model ({refusal})"
-            continue
-        name = reference.name
-        if proves_nothing(reference.outputs):
-            obstacle = f"{name} gives only NaN on these inputs. Give others with --input."
-            continue
-        try:
-            errors.append(max(map(reference.judge, results)))
-        except Mismatch as found:
-            raise Error(
-                f"{options.model}: {found}. Nothing was written. If random inputs do not suit "
-                "the model, give real ones with --input; --no-check skips the check."
-            ) from found
-        spread = max(spread, reference.spread)
+    for subject, feeds in trials:
+        tunings: Sequence[int | None] = (*TUNINGS, None)
+        for inputs in feeds:
+            results = [run(inputs) for run in runners]
+            try:
+                reference = Reference(subject, peer, inputs, tunings)
+            except Error as refusal:
+                who = "no reference runs this model" if tunings[1:] else f"{name} refuses them"
+                obstacle = f"{who} ({refusal})"
+                continue
+            # Lengths that this one refuses are likely outside what the model is for.
+            name, tunings = reference.name, [reference.tuning]
+            if proves_nothing(reference.outputs):
+                obstacle = f"{name} gives only NaN on these inputs. Give others with --input."
+                continue
+            try:
+                errors.append(max(map(reference.judge, results)))
+            except Mismatch as found:
+                raise Error(
+                    f"{options.model}: {found}. Nothing was written. If random inputs do not suit "
+                    "the model, give real ones with --input; --no-check skips the check."
+                ) from found
+            spread = max(spread, reference.spread)
+            del reference, results  # at the bounds they may be as large as the model
     if not errors:
         return f"Not checked: {obstacle}"
     shapes = f" at {len(errors)} shapes" * (len(errors) > 1)

@@ -8,6 +8,7 @@ from tvm.target import Target
 
 from tvm_ext.backends import NpuRegion
 from tvm_ext.checking.inputs import input_types, random_inputs
+from tvm_ext.checking.reference import Subject
 from tvm_ext.cli.arrays import listed, read_inputs
 from tvm_ext.cli.building import build_ours, check_outputs, load_model, obstacle_to_target
 from tvm_ext.cli.checking import check
@@ -47,7 +48,7 @@ def compile_for_tvm(
         with terminal.step("Checking its values"):
             library = Library.load(exported) if linker else Library(built.library.module)
             inputs = random_inputs(mod, given=given, as_indices=True)
-            verdict = check([library.run], [(mod, inputs)], options)
+            verdict = check([library.run], [(Subject.of(mod), [inputs])], options)
     return Compiled(
         files={options.output: exported},
         cpu=str(target.attrs.get("mcpu") or target.attrs.get("mtriple") or target.kind.name),

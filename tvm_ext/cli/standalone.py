@@ -1,35 +1,44 @@
 """`tvm-ext compile --standalone`, up to the check of the library's values."""
 
+import itertools
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import tvm
 from tvm.target import Target
 
-from tvm_ext.checking.inputs import input_types, random_inputs
+from tvm_ext.checking.inputs import input_types
+from tvm_ext.checking.lengths import inputs_at_several_lengths
+from tvm_ext.checking.reference import Subject
+from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.cli.arrays import fits, read_inputs
 from tvm_ext.cli.building import (
     build_options,
     check_outputs,
     compiling,
+    load_for,
     load_models,
     obstacle_to_target,
 )
-from tvm_ext.cli.checking import check
+from tvm_ext.cli.checking import Trials, check
 from tvm_ext.cli.compiled import Compiled, why_unchecked
-from tvm_ext.cli.library import StandaloneLibrary
 from tvm_ext.cli.terminal import Terminal
 from tvm_ext.codegen.standalone import Standalone, instruction_sets
 from tvm_ext.codegen.standalone.library import header_beside
 from tvm_ext.codegen.standalone.system import system_of
 from tvm_ext.codegen.standalone.toolchain import link
+from tvm_ext.ir.cases import conditions_of, split_cases
 from tvm_ext.ir.graph import DYNAMIC, TensorType
+from tvm_ext.ir.passes import typed
 from tvm_ext.pipeline import build_standalone
 from tvm_ext.report import Report
+from tvm_ext.runtime import Session
 from tvm_ext.support.compilers import find_compiler
 from tvm_ext.support.errors import Error
+from tvm_ext.support.heap import release_dead_weights
 from tvm_ext.support.target import resolve_target
 
 Inputs = Mapping[str, np.ndarray]
@@ -56,10 +65,13 @@ def compile_standalone(
     tiers = instruction_sets(target, mods, portable=options.portable)
     if not (verdict := why_unchecked(options, list(tiers.values())[-1])):
         with terminal.step("Checking its values"):
+            trials = _trials(mods, given, options)
+            del mods  # the reference is about to load the weights again
+            release_dead_weights()
             shared = _loadable(built, target, options.cc)
             usable = [name for name, tier in tiers.items() if not obstacle_to_target(tier)]
-            runners = [StandaloneLibrary(shared, None, name).run for name in usable]
-            verdict = check(runners, _trials(mods, given), options)
+            runners = [partial(_run_once, shared, name) for name in usable]
+            verdict = check(runners, trials, options)
         if options.portable:
             verdict += f" This CPU runs the code for {', '.join(usable)}."
     return Compiled(
@@ -83,16 +95,40 @@ def _given(files: Sequence[str], mods: Sequence[tvm.IRModule]) -> Inputs:
     types = [input_types(mod) for mod in mods]
     any_extents = {n: TensorType((DYNAMIC,) * len(t.shape), t.dtype) for n, t in types[0].items()}
     given = read_inputs(files, any_extents if len(mods) > 1 else types[0])
-    if not any(all(fits(array, some[name]) for name, array in given.items()) for some in types):
-        raise Error("the arrays of --input have none of the listed shapes. Save ones that do.")
+    if given and not any(
+        all(inputs[name].shape == array.shape for name, array in given.items())
+        for mod in mods
+        for case in split_cases(mod)
+        for inputs in itertools.islice(_feeds(case, given), 1)
+    ):
+        raise Error(
+            "the arrays of --input have none of the listed shapes, or their lengths disagree or "
+            "pass a bound. Save ones that the library takes."
+        )
     return given
 
 
-def _trials(mods: Sequence[tvm.IRModule], given: Inputs) -> Iterator[tuple[tvm.IRModule, Inputs]]:
-    for mod in mods:
-        types = input_types(mod)
-        fitting = {name: array for name, array in given.items() if fits(array, types[name])}
-        yield mod, random_inputs(mod, given=fitting, as_indices=True)
+def _feeds(case: tvm.IRModule, given: Inputs) -> Iterator[Inputs]:
+    types = input_types(case := typed(case))
+    fitting = {name: array for name, array in given.items() if fits(array, types[name])}
+    return inputs_at_several_lengths(case, fitting)
+
+
+def _trials(mods: Sequence[tvm.IRModule], given: Inputs, options: Namespace) -> list[Trials]:
+    def unoptimised(flags: Sequence[str], inputs: Inputs) -> list[np.ndarray]:
+        return evaluate(load_for(options, inputs, flags), inputs)
+
+    trials: list[Trials] = []
+    for case in (typed(case) for mod in mods for case in split_cases(mod)):
+        flags = [name for name, _ in conditions_of(case["main"])]
+        trials.append((Subject.of(case, partial(unoptimised, flags)), list(_feeds(case, given))))
+    return trials
+
+
+def _run_once(library: Path, instruction_set: str, inputs: Inputs) -> list[np.ndarray]:
+    """The library's weights and arena are gone again before the reference runs."""
+    with Session(library, instruction_set=instruction_set) as session:
+        return list(session.run(inputs).values())
 
 
 def _loadable(built: Standalone, target: Target, cc: str | None) -> Path:
