@@ -143,11 +143,11 @@ def gather_nd(x: Tensor, indices: Tensor, batches: int = 0) -> Tensor:
     indexed = batches + indices.shape[-1]
     if not 0 <= batches <= indexed <= x.rank or indices.shape[:batches] != x.shape[:batches]:
         raise Error(f"indices of shape {indices.shape} do not fit a tensor of shape {x.shape}")
-    positions = flat_indices(indices, x.shape[batches:indexed])
+    rows = flat_indices(indices, x.shape[batches:indexed])
     if batches:
-        starts = arange(math.prod(x.shape[:batches])) * math.prod(x.shape[batches:indexed])
-        positions += starts.reshape(x.shape[:batches] + (1,) * (positions.rank - batches))
-    return emit(relay.take, x.reshape(-1, *x.shape[indexed:]), positions, axis=0)
+        starts = positions(math.prod(x.shape[:batches])) * math.prod(x.shape[batches:indexed])
+        rows += starts.astype(rows.dtype).reshape(*x.shape[:batches], *[1] * (rows.rank - batches))
+    return emit(relay.take, x.reshape(-1, *x.shape[indexed:]), rows, axis=0)
 
 
 def argwhere(x: Tensor) -> Tensor:
@@ -160,7 +160,7 @@ def argwhere(x: Tensor) -> Tensor:
 
 def one_hot(indices: Tensor, depth: int, axis: int, on: Tensor, off: Tensor) -> Tensor:
     spread = unsqueeze(indices, [axis])
-    return where(spread.equals(indices.like(arange(depth)).along(axis, spread)), on, off)
+    return where(spread.equals(positions(depth).astype(indices.dtype).along(axis, spread)), on, off)
 
 
 def pad(x: Tensor, pads: Pads, value: Any = 0, mode: str = "constant") -> Tensor:
@@ -169,6 +169,8 @@ def pad(x: Tensor, pads: Pads, value: Any = 0, mode: str = "constant") -> Tensor
         raise Error(f"{len(pads)} pairs of pads do not fit a tensor with {x.rank} axes")
     shape = [extent + sum(pair) for extent, pair in zip(x.shape, pads, strict=True)]
     limits.check_shape(shape)
+    if mode == "constant" and is_free(*itertools.chain(*pads)):
+        return padded_by_joins(x, pads, value)
     crops = [slice(max(-before, 0), min(after, 0) or None) for before, after in pads]
     x = x.sliced(dict(enumerate(crops)))
     pads = [(max(before, 0), max(after, 0)) for before, after in pads]
@@ -178,10 +180,33 @@ def pad(x: Tensor, pads: Pads, value: Any = 0, mode: str = "constant") -> Tensor
             return broadcast(fill, shape)
         return emit(relay.nn.pad, x, pads, fill) if np.any(pads) else x
     for axis, pair in enumerate(pads):
-        if any(pair):
+        if any(pair) and is_free(x.shape[axis]):
+            x = _padded_from_ends(x, axis, *pair, mode)
+        elif any(pair):
             limits.check_shape([sum(pair)], elements=limits.MADE_ELEMENTS)
             x = take(x, np.pad(arange(x.shape[axis]), pair, mode), axis)  # type: ignore[call-overload]
     return x
+
+
+def padded_by_joins(x: Tensor, pads: Pads, value: Any) -> Tensor:
+    """Unlike `nn.pad`, this takes amounts that depend on a length. None may be negative."""
+    for axis, pair in enumerate(pads):
+        for count in pair:
+            assumptions.require(count)
+        shapes = ((*x.shape[:axis], count, *x.shape[axis + 1 :]) for count in pair)
+        first, last = (broadcast(x.like(value).reshape(), shape) for shape in shapes)
+        x = concatenate([first, x, last], axis)
+    return x
+
+
+def _padded_from_ends(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
+    """Along a free axis, which has to be long enough to serve each side in one piece."""
+    limits.check_shape([before + after], elements=limits.MADE_ELEMENTS)
+    reach = 1 if mode == "edge" else max(before, after) + (mode == "reflect")
+    assumptions.require(x.shape[axis] - reach)
+    ends = np.pad(np.r_[:reach, -reach:0], (before, after), mode)  # type: ignore[call-overload]
+    first, last = (take(x, part, axis) for part in (ends[:before], ends[len(ends) - after :]))
+    return concatenate([first, x, last], axis)
 
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None, out_dtype: str = "") -> Tensor:
@@ -268,7 +293,9 @@ def cumulate(
 def top_k(x: Tensor, count: int, axis: int, *, largest: bool) -> tuple[Tensor, Tensor]:
     """The values, and their int64 indices."""
     axis = x.axis(axis)
-    if not 0 < count <= x.shape[axis]:
+    if is_free(x.shape[axis]):
+        assumptions.require(x.shape[axis] - count)
+    if count < 1 or not (is_free(x.shape[axis]) or count <= x.shape[axis]):
         raise Error(f"it cannot take {count} of {x.shape[axis]} values")
     # TVM's runtime sorts no narrow and no unsigned integers.
     if x.dtype == "uint64":

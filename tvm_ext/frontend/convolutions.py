@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from tvm import relay
 
-from tvm_ext.frontend import arrays, limits
+from tvm_ext.frontend import arrays, limits, unfolding
 from tvm_ext.ir.builder import (
     Tensor,
     emit,
 )
 from tvm_ext.ir.quantized_arrays import as_stored
+from tvm_ext.ir.sizes import is_free
 from tvm_ext.ir.windows import Window
 from tvm_ext.support.errors import Error
 
@@ -45,6 +46,9 @@ def _reach_and_room(window: Window) -> tuple[list[int], list[int]]:
 def convolve(x: Tensor, weight: Tensor, window: Window, groups: int, out_dtype: str = "") -> Tensor:
     if groups < 1 or weight.shape[1] * groups != x.shape[1] or weight.shape[0] % groups:
         raise Error(f"weights {weight.shape} in {groups} groups do not fit the input {x.shape}")
+    if unfolding.is_unfolded(window):
+        y = unfolding.convolve(x.moveaxis(1, -1), weight, window, groups, out_dtype)
+        return y.moveaxis(-1, 1)
     if x.rank == 3:
         x, weight = arrays.unsqueeze(x, [2]), arrays.unsqueeze(weight, [2])
         return arrays.squeeze(convolve(x, weight, window.as_2d(), groups, out_dtype), [2])
@@ -59,6 +63,7 @@ def convolve_transposed(x: Tensor, weight: Tensor, forward: Window, groups: int 
         raise Error(f"weights {weight.shape} in {groups} groups do not fit the input {x.shape}")
     axes = [replace(a, outputs=count) for a, count in zip(forward, x.shape[2:], strict=True)]
     is_plain = x.rank == 4 and groups == 1 and all(a.dilation == 1 for a in axes)
+    is_plain &= not is_free(*x.shape[2:])
     if is_plain and all(0 <= a.before < a.taps and -a.stride < a.overhang < a.taps for a in axes):
         attrs = Window(replace(a, after=max(a.overhang, 0)) for a in axes).attrs("kernel_size")
         attrs["output_padding"] = tuple(max(-a.overhang, 0) for a in axes)

@@ -7,6 +7,7 @@ import numpy as np
 import tvm
 from tvm import relay
 
+from tvm_ext.frontend import shape_functions
 from tvm_ext.ir import free_calls
 from tvm_ext.ir.assumptions import Assumptions
 from tvm_ext.ir.builder import Tensor, elementwise, emit, spanned
@@ -18,6 +19,7 @@ from tvm_ext.ir.sizes import Symbol, evaluated, is_free, substituted, symbols_of
 
 def for_the_vm(cases: Sequence[tuple[relay.Function, Assumptions]]) -> relay.Function:
     """One function of stock operators, with an `If` between the cases."""
+    shape_functions.add_missing()
     functions = [typed(tvm.IRModule({"main": function}))["main"] for function, _ in cases]
     first, declared = functions[0], cases[0][1].inputs
     inputs = {}

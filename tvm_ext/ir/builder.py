@@ -30,6 +30,7 @@ from tvm_ext.ir.graph import (
     members,
     read_type,
 )
+from tvm_ext.ir.index_map import Run
 from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.operators import NUMPY_DTYPES, evaluate_call
 from tvm_ext.ir.sizes import FreeExtent, exact_quotient, is_free, read_extent
@@ -248,7 +249,7 @@ class Tensor:
         """Python's slicing, on the given axes."""
         x, index = self, [slices.get(axis, slice(None)) for axis in range(self.rank)]
         if x.is_free or any(is_free(part.start, part.stop) for part in index):
-            return x._sliced_freely(index)
+            return x.along_runs(list(map(size_arithmetic.run_of, index, x.shape)))
         if x.known is not None:
             return x.holding(x.known[tuple(index)])
         ranges = [range(extent)[part] for extent, part in zip(x.shape, index, strict=True)]
@@ -265,8 +266,8 @@ class Tensor:
         steps = [kept.step if len(kept) > 1 else 1 for kept in ranges]
         return x._then(relay.strided_slice(x.expr, begins, ends, steps), shape)
 
-    def _sliced_freely(self, index: Sequence[slice]) -> Tensor:
-        runs = list(map(size_arithmetic.run_of, index, self.shape))
+    def along_runs(self, runs: Sequence[Run]) -> Tensor:
+        """A slice of a tensor with free axes. The caller knows that each run lies inside."""
         shape, steps = tuple(run.count for run in runs), [run.step for run in runs]
         if shape == self.shape and min(steps) > 0:
             return self

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tvm_ext.ir.sizes import greatest
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -48,9 +50,10 @@ class Axis:
 
     def same(self, *, odd_pad_first: bool = False) -> Axis:
         """Padded so that the outputs are the inputs over the stride, rounded up."""
-        total = max(self.span(-(-self.size // self.stride)) - self.size, 0)
+        outputs = (self.size + self.stride - 1) // self.stride
+        total = greatest(self.span(outputs) - self.size, 0)
         before = (total + odd_pad_first) // 2
-        return self.padded(before, total - before)
+        return replace(self, outputs=outputs, before=before, after=total - before)
 
     def staged(self, outputs: int) -> Axis:
         """The same window on a copy that holds the padding, for this many outputs."""

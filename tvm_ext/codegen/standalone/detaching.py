@@ -15,6 +15,7 @@ from tvm import tir
 from tvm_ext.codegen.bodies import Body, transform
 from tvm_ext.codegen.standalone.sorting import own_code
 from tvm_ext.ir.graph import TensorType
+from tvm_ext.ir.sizes import most
 from tvm_ext.memory.program import ALIGNMENT, aligned
 from tvm_ext.support.errors import Error
 
@@ -33,7 +34,7 @@ class Detached:
 
 
 def detach(body: Body, *, has_threads: bool, sort_symbol: str) -> Detached:
-    rewriter = _Rewriter(body.name, has_threads, sort_symbol)
+    rewriter = _Rewriter(body, has_threads, sort_symbol)
     statement = rewriter.rewrite(body.statement)
     pointers = (*body.pointers, rewriter.team.data, rewriter.scratch.data)
     detached = replace(body, pointers=pointers, statement=statement)
@@ -41,14 +42,16 @@ def detach(body: Body, *, has_threads: bool, sort_symbol: str) -> Detached:
 
 
 class _Rewriter:
-    def __init__(self, name: str, has_threads: bool, sort_symbol: str) -> None:
-        self._name, self._has_threads, self._sort_symbol = name, has_threads, sort_symbol
+    def __init__(self, body: Body, has_threads: bool, sort_symbol: str) -> None:
+        self._name, self._has_threads, self._sort_symbol = body.name, has_threads, sort_symbol
         self.team = tir.decl_buffer([2], "int32", "team")
         self.scratch = tir.decl_buffer([1], "uint8", "scratch")
         self.scratch_bytes = 0
         self.is_parallel = self.sorts = False
         self._has_barrier = False
         self._ranges = tvm.arith.Analyzer()
+        for symbol in body.sizes:
+            self._ranges.update(symbol.var, tvm.arith.ConstIntBound(0, most(symbol.size)))
 
     def rewrite(self, statement: tir.Stmt) -> tir.Stmt:
         kinds = ("tir.Evaluate", "tir.AssertStmt", "tir.AttrStmt")

@@ -5,6 +5,7 @@ import math
 import tvm
 from tvm import tir
 
+from tvm_ext.ir.sizes import as_tir, most, read_extent
 from tvm_ext.support.errors import Error
 
 _RANKED_WORDS = 2  # `struct ranked`, in 64 bits
@@ -40,23 +41,25 @@ def own_code(call: tir.Call, symbol: str) -> tir.Stmt:
     length, written = data.shape[axis], tensors[-1].shape[axis]
     stride, rows = math.prod(data.shape[axis + 1 :]), math.prod(data.shape[:axis])
     row, column = tir.Var("row", "int64"), tir.Var("column", "int64")
-    valid = _long(length)
+    valid, step = _long(length), _long(stride)
     if counts:
-        valid = tir.min(counts.load(row * stride + column).astype("int64"), valid)
-    heap = tir.decl_buffer([max(written, 1) * _RANKED_WORDS], "uint64", "heap")
+        valid = tir.min(counts.load(row * step + column).astype("int64"), valid)
+    heap = tir.decl_buffer([max(most(written), 1) * _RANKED_WORDS], "uint64", "heap")
     null = tir.reinterpret("handle", tir.const(0, "uint64"))
-    results = [t.address(row * written * stride + column) if t else null for t in (values, indices)]
+    results = [
+        t.address(row * _long(written) * step + column) if t else null for t in (values, indices)
+    ]
     kinds = [tvm.DataType(tensor.dtype) for tensor in (data, indices or data)]
     sort_row = tir.call_extern(
         "int32",
         symbol,
-        *(data.address(row * length * stride + column), *results, heap.data),
-        *(valid, _long(written), _long(stride), int(is_ascending)),
+        *(data.address(row * _long(length) * step + column), *results, heap.data),
+        *(valid, _long(written), step, int(is_ascending)),
         *(number for kind in kinds for number in (kind.type_code, max(kind.bits, 8))),
     )
-    statement = tir.For(column, _long(0), _long(stride), tir.ForKind.SERIAL, tir.Evaluate(sort_row))
+    statement = tir.For(column, _long(0), step, tir.ForKind.SERIAL, tir.Evaluate(sort_row))
     statement = tir.Allocate(heap.data, "uint64", heap.shape, tir.const(True), statement)
-    kind = tir.ForKind.PARALLEL if rows > 1 else tir.ForKind.SERIAL
+    kind = tir.ForKind.PARALLEL if most(rows) > 1 else tir.ForKind.SERIAL
     return tir.For(row, _long(0), _long(rows), kind, statement)
 
 
@@ -65,7 +68,7 @@ class _Tensor:
 
     def __init__(self, made: tir.Call) -> None:
         data, shape, _, _, example, _ = made.args
-        self.shape = [int(extent) for extent in shape.args]
+        self.shape = [read_extent(extent) or 0 for extent in shape.args]
         self.dtype = str(example.dtype)
         stored = "int8" if self.dtype == "bool" else self.dtype
         self._buffer = tir.decl_buffer([_long(math.prod(self.shape))], stored, data=data)
@@ -82,4 +85,4 @@ def _plain(argument: tir.PrimExpr) -> int | str:
 
 
 def _long(number: int) -> tir.PrimExpr:
-    return tir.IntImm("int64", number)
+    return as_tir(number, "int64")

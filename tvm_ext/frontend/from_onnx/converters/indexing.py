@@ -71,8 +71,8 @@ def scatter_elements(node: Node, x: Tensor, indices: Tensor, updates: Tensor) ->
     _check_within(indices, x, axis)
     positions = arrays.wrapped(indices, x.shape[axis]) * math.prod(x.shape[axis + 1 :])
     for other in (a for a in range(x.rank) if a != axis):
-        offsets = arrays.arange(indices.shape[other]) * math.prod(x.shape[other + 1 :])
-        positions += indices.like(offsets).along(other, x)
+        offsets = arrays.positions(indices.shape[other]) * math.prod(x.shape[other + 1 :])
+        positions += offsets.astype(indices.dtype).along(other, x)
     return _scatter(node, x.reshape(-1), positions, updates).reshape(*x.shape)
 
 

@@ -17,11 +17,6 @@ from tvm_ext.ir.builder import (
 from tvm_ext.support.errors import Error
 
 
-def _hardmax(x: relay.Expr, axis: int, extent: int, dtype: str) -> relay.Expr:
-    on, off = relay.const(1, dtype), relay.const(0, dtype)
-    return relay.one_hot(relay.argmax(x, axis), on, off, extent, axis, dtype)
-
-
 @converts("Softmax", "LogSoftmax", "Hardmax")
 def softmax(node: Node, x: Tensor) -> Tensor:
     axis, rows = x.axis(node["axis"]), x
@@ -30,7 +25,8 @@ def softmax(node: Node, x: Tensor) -> Tensor:
     if node.op == "Softmax":
         result = emit(relay.nn.softmax, rows, axis)
     elif node.op == "Hardmax":
-        result = emit(_hardmax, rows, axis, rows.shape[axis], x.dtype)
+        first = emit(relay.argmax, rows, axis)
+        result = arrays.one_hot(first, rows.shape[axis], axis, x.like(1), x.like(0))
     else:
         result = arrays.log_softmax(rows, axis)
     return result if rows is x else result.reshape(*x.shape)

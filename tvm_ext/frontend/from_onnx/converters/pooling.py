@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from tvm import relay
 
-from tvm_ext.frontend import arrays
+from tvm_ext.frontend import arrays, unfolding
 from tvm_ext.frontend.convolutions import sliding_attrs
 from tvm_ext.frontend.from_onnx.converters.convolution import tap_positions, window_of
 from tvm_ext.frontend.from_onnx.node import Node, converts
@@ -16,6 +16,8 @@ from tvm_ext.ir.windows import Axis, Window
 
 
 def _pool(kind: str, x: Tensor, window: Window, **attrs: bool) -> Tensor:
+    if unfolding.is_unfolded(window):
+        return unfolding.pool(kind, x.moveaxis(1, -1), window, **attrs).moveaxis(-1, 1)
     if x.rank == 3:
         return arrays.squeeze(_pool(kind, arrays.unsqueeze(x, [2]), window.as_2d(), **attrs), [2])
     if x.rank > 5:  # both kinds of pool can take one axis at a time
@@ -114,7 +116,7 @@ def lp_pool(node: Node, x: Tensor) -> Tensor:
 @converts("GlobalAveragePool", "GlobalMaxPool")
 def global_pool(node: Node, x: Tensor) -> Tensor:
     average = node.op == "GlobalAveragePool"
-    if x.rank == 4:
+    if x.rank == 4 and not is_free(*x.dims[2:]):
         return emit(relay.nn.global_avg_pool2d if average else relay.nn.global_max_pool2d, x)
     axes = list(range(x.axis(2), x.rank))
     return emit(relay.mean if average else relay.max, x, axes, keepdims=True)

@@ -14,8 +14,10 @@ from tvm_ext.frontend.from_onnx.node import Node, converts
 from tvm_ext.ir.builder import (
     Tensor,
     emit,
+    empty,
     where,
 )
+from tvm_ext.ir.sizes import FreeExtent, exact_quotient, is_free
 from tvm_ext.support.errors import Error, Unsupported
 
 _TIE = np.float32(1e-6)  # ONNX Runtime takes a coordinate this near to a half for one
@@ -33,6 +35,8 @@ _ROUNDINGS = {
     "round_prefer_floor": functools.partial(_rounded, at_ties=np.floor),
 }
 _MODE = "coordinate_transformation_mode"
+_BY_SIZE = ("align_corners", "tf_crop_and_resize")  # where a pixel reads depends on the length
+_LONG = 2**16
 
 
 @dataclass(frozen=True)
@@ -80,11 +84,13 @@ def resize(
     if node.version == 1:
         scales = Tensor.of([1, 1, node["height_scale"], node["width_scale"]], "float32")
     axes = _axes(node, x, *(y if y and y.size else None for y in (roi, scales, sizes)))
+    method = node.choice("mode", {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2})
+    for number in [number for number in axes if is_free(x.shape[number])]:
+        x = _repeated(node, x, number, axes.pop(number), method)
     shape = [axes[a].new if a in axes else n for a, n in enumerate(x.shape)]
     limits.check_shape(shape)
     if 0 in shape:
-        return Tensor.of(np.zeros(shape, x.dtype))
-    method = node.choice("mode", {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2})
+        return empty(shape, x.dtype)
     if method == 0 or not axes:
         result = resampling.nearest(x, {a: _nearest(node, axis) for a, axis in axes.items()})
     elif method == 1 and (mode := _relay_mode(node, x, axes)):
@@ -103,6 +109,28 @@ def resize(
     return result
 
 
+def _repeated(node: Node, x: Tensor, number: int, axis: _Axis, method: int) -> Tensor:
+    """A free axis can only have each of its pixels repeated alike."""
+    count, shape = axis.new // axis.old, x.shape
+    is_whole = method == 0 and axis.scale == count and node.get(_MODE) not in _BY_SIZE
+    if not (is_whole and np.array_equal(_nearest(node, axis), np.arange(axis.new) // count)):
+        raise FreeExtent(shape[number])
+    spread = arrays.unsqueeze(x, [number + 1])
+    spread = arrays.broadcast(spread, (count, *shape[number + 1 :]))
+    return spread.reshape(*shape[:number], shape[number] * count, *shape[number + 1 :])
+
+
+def _stand_ins(x: Tensor, numbers: list[int], sizes: Tensor | None) -> tuple[list[int], list[int]]:
+    """The old and the new extents, with a long axis in place of each free one."""
+    olds, news = [x.shape[number] for number in numbers], sizes.ints() if sizes else []
+    for at, (old, new) in enumerate(zip(olds, news, strict=False)):
+        if is_free(old, new):
+            if (count := exact_quotient(new, old)) is None or is_free(count):
+                raise FreeExtent(old, new)
+            news[at] = count * _LONG
+    return [_LONG if is_free(old) else old for old in olds], news
+
+
 def _of_integers(node: Node, x: Tensor, axes: dict[int, _Axis], method: int) -> Tensor:
     if method == 1 and not node.get("antialias") and np.dtype(x.dtype).itemsize <= 4:
         return integer_resizing.linear(x, {n: axis.sources(node) for n, axis in axes.items()})
@@ -118,26 +146,32 @@ def _axes(
 ) -> dict[int, _Axis]:
     """The axes that change."""
     numbers = [x.axis(axis) for axis in node.get("axes") or range(x.rank)]
-    old = np.array([x.shape[axis] for axis in numbers], "float32")
+    olds, news = _stand_ins(x, numbers, sizes)
+    old = np.array(olds, "float32")
     cropping = roi is not None and node.get(_MODE) == "tf_crop_and_resize"
     regions = roi.value.reshape(2, -1).T.tolist() if roi and cropping else [(0, 1)] * len(old)
     if sizes is None:
         factors = np.array(scales.value if scales else node["scales"], "float32")
         new = np.floor(old * factors)
     else:
-        new, factors = sizes.value, sizes.value.astype("float32") / old
+        new, factors = np.array(news), np.array(news, "float32") / old
         policies = {"stretch": None, "not_larger": min, "not_smaller": max}
         if pick := node.choice("keep_aspect_ratio_policy", policies, "stretch"):
+            if is_free(*(extents := [x.shape[number] for number in numbers])):
+                raise FreeExtent(*extents)
             factors = np.full(len(old), pick(factors))
             new = np.floor((old * factors).astype("float64") + 0.5)
     if not (new >= 0).all():
         raise Error(f"it cannot resize {x.shape} to {new.tolist()}")
     axes = {
-        number: _Axis(x.shape[number], int(after), float(factor), (start, end))
-        for number, after, factor, (start, end) in zip(numbers, new, factors, regions, strict=True)
+        number: _Axis(before, int(after), float(factor), (start, end))
+        for number, before, after, factor, (start, end) in zip(
+            numbers, olds, new, factors, regions, strict=True
+        )
     }
     # Like ONNX Runtime and PyTorch, copy where a scale is too near to 1 to change the size.
     same = {n for n, a in axes.items() if a.old == a.new and a.region == (0, 1)}
+    same -= {n for n, a in axes.items() if is_free(x.shape[n]) and a.scale != 1}
     if len(same) < len(axes) and not node.get("antialias"):
         same = {n for n in same if axes[n].scale == 1}
     return {n: a for n, a in axes.items() if n not in same}

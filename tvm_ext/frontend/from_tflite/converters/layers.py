@@ -7,7 +7,7 @@ import numpy as np
 import tflite
 from tvm import relay
 
-from tvm_ext.frontend import arrays
+from tvm_ext.frontend import arrays, unfolding
 from tvm_ext.frontend.convolutions import (
     convolve,
     convolve_transposed,
@@ -62,6 +62,10 @@ def convolution(op: Operator, x: Tensor, weight: Tensor, bias: Tensor | None = N
     if hybrid.is_hybrid(op):
         per_channel = op.name != "CONV_2D" or np.ptp(op.operand(1).scale) > 0
         x = hybrid.snapped(x, symmetric=not per_channel)
+    if unfolding.is_unfolded(window := window_of(op, x.shape[1:-1], weight.shape[1:-1])):
+        weight = weight.transpose(0, 3, 1, 2) if op.name == "CONV_2D" else weight.moveaxis(3, 0)
+        y = convolve(x.moveaxis(3, 1), weight, window, x.shape[3] // weight.shape[1])
+        return scales.fused(op, with_bias(y.moveaxis(1, 3), bias, 3))
     weight, attrs = convolution_operands(op, x, weight)
     return scales.fused(
         op, with_bias(emit(relay.nn.conv2d, x, as_stored(weight, x), **attrs), bias, 3)
@@ -143,18 +147,27 @@ def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None, forward: Window)
     return with_bias(result.transpose(0, 2, 3, 1), bias, 3)
 
 
+def _pool_window(op: Operator, x: Tensor) -> Window:
+    return window_of(op, x.shape[1:-1], (op.option("FilterHeight"), op.option("FilterWidth")))
+
+
 def pool_attrs(op: Operator, x: Tensor) -> dict[str, Any]:
-    kernel = op.option("FilterHeight"), op.option("FilterWidth")
-    return {**sliding_attrs(window_of(op, x.shape[1:-1], kernel), "pool_size"), "layout": "NHWC"}
+    return {**sliding_attrs(_pool_window(op, x), "pool_size"), "layout": "NHWC"}
+
+
+def _pooled(kind: str, op: Operator, x: Tensor) -> Tensor:
+    if unfolding.is_unfolded(window := _pool_window(op, x)):
+        return unfolding.pool(kind, x, window)
+    return emit(getattr(relay.nn, f"{kind}_pool2d"), x, **pool_attrs(op, x))
 
 
 @converts(SELECTING, "MAX_POOL_2D")
 def max_pool(op: Operator, x: Tensor) -> Tensor:
-    return scales.fused(op, emit(relay.nn.max_pool2d, x, **pool_attrs(op, x)))
+    return scales.fused(op, _pooled("max", op, x))
 
 
 @converts(REAL, "AVERAGE_POOL_2D", "L2_POOL_2D")
 def average_pool(op: Operator, x: Tensor) -> Tensor:
     squared = op.name == "L2_POOL_2D"
-    mean = emit(relay.nn.avg_pool2d, x * x if squared else x, **pool_attrs(op, x))
+    mean = _pooled("avg", op, x * x if squared else x)
     return scales.fused(op, elementwise("sqrt", mean) if squared else mean)
