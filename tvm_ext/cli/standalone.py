@@ -67,7 +67,7 @@ def compile_standalone(
         with terminal.step("Checking its values"):
             trials = _trials(mods, given, options)
             del mods  # the reference is about to load the weights again
-            release_dead_weights()
+            release_dead_weights(built.weight_bytes)
             shared = _loadable(built, target, options.cc)
             usable = [name for name, tier in tiers.items() if not obstacle_to_target(tier)]
             runners = [partial(_run_once, shared, name) for name in usable]
