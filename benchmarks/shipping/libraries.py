@@ -1,5 +1,6 @@
 """The models, and their libraries and inputs as files in one folder."""
 
+import contextlib
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -28,8 +29,9 @@ def model_file(name: str) -> Path:
         return obtain([MODELS[name]])[0].path
     (file,) = (file for file in fetch.listed() if file.name.endswith("ocr_cls.onnx"))
     file = replace(file, name=f"{name}.onnx", **_IN_THE_WHEEL if name == "ocr_det" else {})
-    if failures := fetch.fetch([file], CACHE):
-        sys.exit(failures[0])
+    with contextlib.redirect_stdout(sys.stderr):
+        if failures := fetch.fetch([file], CACHE):
+            sys.exit(failures[0])
     return CACHE / file.name
 
 

@@ -104,7 +104,7 @@ def listed(folder: Path, options: argparse.Namespace) -> None:
         engines = {"peer": ("onnxruntime", file), "ours": ("standalone", library)}
         for some in shapes:
             peer, ours = latencies(engines, subject.inputs(some), options)
-            shape = "×".join(map(str, some["x"][2:]))
+            shape = ", ".join(map(str, some["x"][2:]))
             row(name, shape, peer, ours, ours / peer, megabytes(library) / megabytes(file))
 
 

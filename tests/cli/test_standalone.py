@@ -72,3 +72,18 @@ def test_listed_shapes_are_each_checked(cli):
     cli("bench", "m.so").fails_with("several shapes", "--input")
     np.save("x.npy", np.ones((3, 3, 8, 8), "float32"))
     assert "b float32[3, 16, 6, 6]" in cli("run", "m.so", "x.npy").out
+
+
+def test_each_instruction_set_that_runs_here_is_checked(cli, monkeypatch):
+    models.write_relay(Path("m.rly"))
+    cli("compile", "m.rly", "-o", "m.so", "--portable").fails_with("needs --standalone")
+    run = StandaloneLibrary.run
+
+    def wrong_on_the_oldest(library, inputs):
+        is_oldest = library.session.instruction_set == library.session.instruction_sets[-1]
+        return [y + is_oldest for y in run(library, inputs)]
+
+    command = ("compile", "m.rly", "-o", "m.so", "--standalone", "--portable")
+    assert "This CPU runs the code for" in cli(*command).out
+    monkeypatch.setattr(StandaloneLibrary, "run", wrong_on_the_oldest)
+    cli(*command).fails_with("Nothing was written")

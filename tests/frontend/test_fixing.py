@@ -6,6 +6,7 @@ from onnx import TensorProto, helper
 
 import tvm_ext
 from tests.cli.models import save, write_relay
+from tests.frontend.tflite_files import Writer
 from tvm_ext.checking.inputs import input_types
 from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.frontend.fixing import parse_value
@@ -74,3 +75,14 @@ def test_values_on_the_command_line():
     for wrong in ("", "yes", "1;2", "[1"):
         with pytest.raises(tvm_ext.Error, match="is no value"):
             parse_value(wrong)
+
+
+def test_a_tflite_input_becomes_a_constant(tmp_path):
+    m = Writer()
+    x, axes = m.input((2, 3), name="x"), m.input((2,), "int32", name="axes")
+    m.op("TRANSPOSE", [x, axes])
+    mod, _ = tvm_ext.load(m.save(tmp_path), fix={"axes": [1, 0]})
+
+    values = np.arange(6, dtype="float32").reshape(2, 3)
+    assert list(input_types(mod)) == ["x"]
+    np.testing.assert_array_equal(evaluate(mod, {"x": values})[0], values.T)

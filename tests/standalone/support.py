@@ -79,6 +79,12 @@ def link_contract(folder, *compiler):
     return folder / "contract"
 
 
+def link_on_files(compiler, library):
+    program = library.with_name("on_files")
+    output_of(compiler, HERE / "on_files.c", f"-I{library.parent}", library, "-o", program)
+    return program
+
+
 def assert_prints_the_scores(built, *command):
     """Returns the instruction set that contract.c printed before them."""
     ramp = (np.arange(3 * 24 * 24, dtype="float32") % 17 / 8 - 1).reshape(1, 3, 24, 24)

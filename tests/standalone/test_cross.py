@@ -10,10 +10,10 @@ import tvm_ext
 from testbed import arm
 from tests.arm.layers import Layers
 from tests.standalone.support import (
-    HERE,
     assert_prints_the_scores,
     build_for_contract,
     link_contract,
+    link_on_files,
     output_of,
     require,
 )
@@ -23,12 +23,6 @@ from tvm_ext.runtime import Session
 
 GCC, GLIBC = "aarch64-linux-gnu-gcc", "llvm -mtriple=aarch64-linux-gnu"
 MUSL_GCC, MUSL = "aarch64-linux-musl-gcc", "llvm -mtriple=aarch64-linux-musl"
-
-
-def link_on_files(compiler, library):
-    program = library.with_name("on_files")
-    output_of(compiler, HERE / "on_files.c", f"-I{library.parent}", library, "-o", program)
-    return program
 
 
 @pytest.fixture(autouse=True)
