@@ -21,25 +21,29 @@ def describe(blocks: Sequence[Block], maps: str, listed: int) -> str:
     total = sum(block.executed for block in blocks)
     mnemonics: Counter[str] = Counter()
     functions: Counter[str] = Counter()
+    spills: Counter[str] = Counter()
     for block, listing in zip(blocks, listings, strict=True):
         functions[name_at(block.address)] += block.executed
+        spills[name_at(block.address)] += block.runs * _spills(listing)
         for instruction in listing:
             mnemonics[instruction.split()[0] + " [sp]" * ("[sp" in instruction)] += block.runs
     lines = [
         ", ".join(f"{name} {count / total:.1%}" for name, count in shares.most_common(_ROWS))
         for shares in (mnemonics, functions)
     ]
-    spills = sum(
-        block.runs * sum(bool(_SPILL.match(line)) for line in listing)
-        for block, listing in zip(blocks, listings, strict=True)
-        if listing[-1].endswith(f"#-{len(block.code) - INSTRUCTION_BYTES}")
-        and any(map(_PRODUCT.match, listing))
-    )
-    lines.append(f"Vector stores to the stack in multiply-add loops: {spills:,}")
+    worst = ", ".join(f"{name} {count:,}" for name, count in (+spills).most_common(_ROWS))
+    lines.append(f"Vector stores to the stack in multiply-add loops: {worst or 'none'}")
     for block, listing in zip(blocks[:listed], listings, strict=False):
         share = f"{len(listing)} instructions, {block.runs:,} times, {block.executed / total:.1%}"
         lines += [f"{name_at(block.address)}: {share}", *(f"    {line}" for line in listing)]
     return "\n".join(lines)
+
+
+def _spills(listing: Sequence[str]) -> int:
+    """Of a block that multiplies and then jumps to its own start."""
+    is_loop = listing[-1].endswith(f"#-{(len(listing) - 1) * INSTRUCTION_BYTES}")
+    multiplies = any(map(_PRODUCT.match, listing))
+    return sum(bool(_SPILL.match(line)) for line in listing) if is_loop and multiplies else 0
 
 
 def _namer(maps: str) -> Callable[[int], str]:
