@@ -67,6 +67,7 @@ def main(name: str, engine: str, folder: str, target: str | None = None) -> None
     facts = {"seconds": time.perf_counter() - start, "cpu_seconds": time.process_time() - cpu_start}
     library.export_library(f"{stem}.so")
     facts["export_seconds"] = time.perf_counter() - start - facts["seconds"]
+    facts["size_ratio"] = Path(f"{stem}.so").stat().st_size / model.path.stat().st_size
     if engine == "tvm_ext":
         mod, _ = tvm_ext.load(model.path, shapes=model.shapes or None)
         products = ("nn.conv2d", "qnn.conv2d", "nn.dense", "qnn.dense", "nn.batch_matmul")

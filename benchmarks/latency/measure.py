@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.latency import runners
-from benchmarks.models.catalogue import INT8, Model
+from benchmarks.models.catalogue import INT8, MODELS, Model
 from tvm_ext.checking.comparison import largest_error
 from tvm_ext.checking.peers import run_peer
 
@@ -65,7 +65,10 @@ def median_seconds(engines: Mapping[str, Engine], rounds: int) -> dict[str, floa
 def measure(
     model: Model, compiled: list[str], folder: Path, *, threads: int, rounds: int
 ) -> dict[str, dict]:
-    """Each engine's median seconds, and its largest error over the reference's largest value."""
+    """Each engine's median seconds, and its largest error over the reference's largest value.
+
+    For a model that was quantized from another, "loss" is the mean distance from that one.
+    """
     peers, inputs = peers_of(model), folder / f"{model.name}.inputs.npz"
     with contextlib.ExitStack() as stack:
 
@@ -79,8 +82,14 @@ def measure(
         if model.group == INT8:  # LiteRT's fast kernels round otherwise than its reference ones
             _, expected = run_peer(model.path, np.load(inputs))
         seconds = median_seconds(engines, rounds)
+    losses: dict[str, dict] = {name: {} for name in engines}
+    if model.original:
+        inputs = np.load(folder / f"{model.name}.inputs.npz")
+        _, (real, *_) = run_peer(MODELS[model.original].path, inputs)
+        losses = {n: {"loss": float(abs(e.outputs[0] - real).mean())} for n, e in engines.items()}
     return {
         name: {
+            **losses[name],
             "seconds": seconds[name],
             "error": largest_error(
                 expected,

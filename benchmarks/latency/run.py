@@ -10,11 +10,12 @@ from pathlib import Path
 from benchmarks.latency import peak, tables
 from benchmarks.latency.measure import measure
 from benchmarks.memory.heap import heap_bytes
-from benchmarks.models.catalogue import INT8, MODELS, Model, obtain
+from benchmarks.models.catalogue import INT8, MODELS, QUANTIZED, Model, obtain
 from tvm_ext.kernels import Cpu
 from tvm_ext.support.target import resolve_target
 
 ERROR_BOUND = 1e-3  # for floats; int8 has to be exact
+LOSS_BOUND = 1.1  # of a quantized ONNX model, over ONNX Runtime's
 
 
 def compiled(model: Model, engine: str, folder: Path, target: str | None) -> dict:
@@ -35,10 +36,9 @@ def compiled(model: Model, engine: str, folder: Path, target: str | None) -> dic
 
 def benchmark(model: Model, options: argparse.Namespace) -> dict:
     print(f"{model.name}...", file=sys.stderr, flush=True)
-    engines = [
-        "tvm_ext",
-        *(e for e in options.against if e != "dnnl" or model.name in options.dnnl_models),
-    ]
+    others = [e for e in options.against if e != "dnnl" or model.name in options.dnnl_models]
+    # TVM's importer lacks some of ONNX Runtime's quantized operators.
+    engines = ["tvm_ext", *(e for e in others if e != "stock" or model.group != QUANTIZED)]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         facts = {engine: compiled(model, engine, folder, options.target) for engine in engines}
@@ -47,6 +47,12 @@ def benchmark(model: Model, options: argparse.Namespace) -> dict:
             for threads in options.threads
         }
     return {"name": model.name, "group": model.group, "compiled": facts, "runs": runs}
+
+
+def is_right(run: dict, engine: str, group: str) -> bool:
+    if "loss" in run[engine]:  # one level that rounds the other way changes all later layers
+        return run[engine]["loss"] <= LOSS_BOUND * run["onnxruntime"]["loss"]
+    return run[engine]["error"] <= (0 if group == INT8 else ERROR_BOUND)
 
 
 def main() -> None:
@@ -88,7 +94,7 @@ def main() -> None:
         for result in results
         for run in result["runs"].values()
         for engine in set(result["compiled"]) - {"stock"}
-        if not run[engine]["error"] <= (0 if result["group"] == INT8 else ERROR_BOUND)
+        if not is_right(run, engine, result["group"])
     }
     if wrong:
         sys.exit(f"wrong values: {', '.join(sorted(wrong))}")

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks.latency.measure import PEERS
-from benchmarks.models.catalogue import INT8
+from benchmarks.models.catalogue import INT8, QUANTIZED
 
 Result = dict  # of one model: name, group, compiled {engine: facts}, runs {threads: {engine: ...}}
 Column = Callable[[Result], float | None]
@@ -45,7 +45,13 @@ def latency_table(results: list[Result], threads: str, peak: float) -> str:
 
     def share(result: Result) -> float | None:
         work = result["compiled"]["tvm_ext"]["multiply_adds"] * 1e3 / peak / int(threads)
-        return None if result["group"] == INT8 else _over(lambda _: work, ours)(result)
+        return None if result["group"] in (INT8, QUANTIZED) else _over(lambda _: work, ours)(result)
+
+    def loss(engine: str) -> Column:
+        return lambda result: result["runs"][threads].get(engine, {}).get("loss")
+
+    def size(result: Result) -> float | None:
+        return result["compiled"]["tvm_ext"]["size_ratio"] if result["group"] == QUANTIZED else None
 
     columns = {
         "Stock": (_milliseconds(threads, "stock"), ".3g"),
@@ -61,6 +67,8 @@ def latency_table(results: list[Result], threads: str, peak: float) -> str:
         ),
         "Of peak": (share, ".0%"),
         "Error": (lambda result: result["runs"][threads]["tvm_ext"]["error"], ".1g"),
+        "÷ ONNX Runtime's loss": (_over(loss("tvm_ext"), loss("onnxruntime")), ".2f"),
+        "÷ file": (size, ".2f"),
     }
     return "\n".join(_table(results, columns))
 
