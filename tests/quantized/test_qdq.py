@@ -72,6 +72,19 @@ def test_extreme_scales_and_biases_saturate(tmp_path):
     m.check(tmp_path)
 
 
+def test_a_dead_channels_bias_may_nearly_fill_int32(tmp_path):
+    m = Layers(3)
+    levels, scales = m.levels("int8", 4, 8, 1, 1), np.float32([1e-2, 1e-2, 1e-8, 1e-8])
+    levels[2:] //= 64
+    x = m.op("DequantizeLinear", m.input(m.levels("uint8", 1, 8, 5, 5)), np.float32(0.02))
+    weight = m.op("DequantizeLinear<axis=0>", levels, scales)
+    steps = np.int32([5, -9, 2**31 - 2**17, 2**17 - 2**31])
+    bias = m.op("DequantizeLinear<axis=0>", steps, scales * np.float32(0.02))
+    m.quantized(m.op("Conv", x, weight, bias), "uint8", 0.1)
+    m.check(tmp_path)
+    assert calls(fused(m, tmp_path), "qnn.requantize")
+
+
 def test_float_layers_keep_their_weights_in_bytes(tmp_path):
     m = Layers(3)
     image, rows = m.input(m.floats(1, 32, 4, 4)), m.input(m.floats(3, 256))

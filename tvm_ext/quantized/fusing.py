@@ -28,7 +28,6 @@ _SELECTING = (
     *("nn.max_pool2d", "nn.global_max_pool2d"),
 )
 _LOOK_BACK = 8  # operators between a quantize and the one that computes
-_LARGEST_BIAS = 2**30  # the sums have the other half of int32
 
 
 def FuseQdq() -> tvm.transform.Pass:
@@ -165,7 +164,8 @@ class _Fusion:
             steps = bias.value.reshape(-1).astype("float64") / sums.grid.scale
             whole = np.rint(steps)
             lost = np.abs((steps - whole) * sums.grid.scale / grid.scale)
-        if not ((np.abs(whole) < _LARGEST_BIAS) & (lost < 0.25)).all():
+        # A dead channel's bias nearly fills int32. Kernels may start it off by one more reach.
+        if not ((np.abs(whole) + 2 * sums.reach < 2**31) & (lost < 0.25)).all():
             return None
         levels = Tensor.of(np.broadcast_to(whole, node.shape[axis]), "int32")
         return OnGrid(emit(relay.nn.bias_add, sums.levels, levels, axis), sums.grid)

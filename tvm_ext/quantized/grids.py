@@ -49,6 +49,7 @@ class Grid:
 class OnGrid:
     levels: Tensor
     grid: Grid
+    reach: np.ndarray | int = 2**30  # bounds a layer's sums, for each output
 
     def real(self) -> Tensor:
         return emit(relay.qnn.dequantize, self.levels, *self.grid.operands, axis=self.grid.axis)

@@ -65,7 +65,17 @@ class Layer:
             operands = (Tensor.of(weight.levels), zero, Tensor.of(zeros), scale)
             build = relay.qnn.dense if self.node.op == "nn.dense" else relay.qnn.conv2d
             sums = emit(build, data.levels, *operands, Tensor.of(weight.scale), **self._attrs)
-        return OnGrid(sums, Grid(data.grid.scale * weight.scale, 0, "int32", self.axis))
+        grid = Grid(data.grid.scale * weight.scale, 0, "int32", self.axis)
+        return OnGrid(sums, grid, self._reach)
+
+    @property
+    def _reach(self) -> np.ndarray | int:
+        found = read_convolution(self.node)
+        sizes = np.moveaxis(
+            abs(self.weight.centred("int16")), found.weight.axes[0] if found else 0, 0
+        )
+        totals = 255 * sizes.reshape(len(sizes), -1).sum(axis=1, dtype="int64")
+        return totals if len(totals) == self.node.shape[self.axis] else int(totals.max())
 
     def on_scaled(self, walk: Walk, data: Scaled) -> Tensor | None:
         """conv((x - z) * s, dequantize(w)) -> float(conv(x - z, int16(w))) * (s * scale)"""
