@@ -95,17 +95,17 @@ def test_small_and_large_multipliers_depend_on_the_sums_that_can_occur():
 @functools.cache
 def convolutions():
     make, y = Maker(1), None
-    x = make.input(1, 32, 4, 7, dtype="int8")
-    reals = multipliers(32, -11)[:, None, None]
+    x = make.input(1, 24, 4, 7, dtype="int8")
+    reals = multipliers(24, -11)[:, None, None]
     reals[4:8, 0, 0] = 1.1e-5, 2.3e-9, 1.7, 0
-    bias = make.rng.integers(-3000, 3000, (32, 1, 1))
+    bias = make.rng.integers(-3000, 3000, (24, 1, 1))
     bias[5] = 2**30 + 12345
     for zero, out, attrs in [
-        (-128, -128, {"groups": 32, "padding": 1}),
+        (-128, -128, {"groups": 24, "padding": 1}),
         (-128, 9, {"padding": (0, 1)}),
-        (9, -128, {"groups": 32, "padding": (0, 1, 2, 2), "strides": (1, 2)}),
+        (9, -128, {"groups": 24, "padding": (0, 1, 2, 2), "strides": (1, 2)}),
     ]:
-        shape = (32, 1, 3, 3) if "groups" in attrs else (32, 32, 1, 3)
+        shape = (24, 1, 3, 3) if "groups" in attrs else (24, 24, 1, 3)
         sums = integer_conv(make, x if y is None else y.expr, zero, shape, reach=40, **attrs)
         sums = sums + constant(bias, "int32")
         y = rescaled(Tensor.typed(sums, relay.transform.InferTypeLocal(sums)), reals, out, "int8")
@@ -116,3 +116,20 @@ def convolutions():
 def test_convolutions_with_dead_channels(target):
     convolutions().on(target)
     assert target or all(is_in_floats(convolutions().mod))
+
+
+@functools.cache
+def padded_convolutions():
+    """Where zero stands for zero, taps on the padding are skipped."""
+    make, outputs = Maker(2), []
+    signed, unsigned = (make.input(2, 16, 5, 9, dtype=dtype) for dtype in ("int8", "uint8"))
+    for x, zero in ((signed, -128), (unsigned, 0)):
+        outputs.append(integer_conv(make, x, zero, (16, 16, 3, 2), padding=(1, 1, 4, 0), strides=2))
+    planes = make.input(1, 3, 2, 21, dtype="uint8")
+    outputs.append(integer_conv(make, planes, 7, (16, 3, 1, 2), padding=1))
+    return Checked([*outputs, relay.nn.max_pool2d(signed, (2, 3), padding=1)])
+
+
+@pytest.mark.parametrize("target", TARGETS[::2])
+def test_padding_is_skipped_or_staged(target):
+    padded_convolutions().on(target)

@@ -6,6 +6,7 @@ import pytest
 import tvm_ext
 from tests.kernels.graphs import TARGETS
 from tests.quantized.onnx_layers import INT4, UINT4, Layers
+from tvm_ext.checking.peers import run_onnx_runtime
 
 GATHER = "com.microsoft.GatherBlockQuantized"
 
@@ -24,14 +25,26 @@ def matmul(m, x, depth, units, bits=4, block=32, level=0, zeros=None, groups=Non
 @pytest.mark.parametrize("target", TARGETS)
 def test_matmul_n_bits(target, tmp_path):
     m = Layers()
-    rows, row = m.input(m.floats(1, 37, 128)), m.input(m.floats(1, 72))
-    matmul(m, rows, 128, 21, level=4, bias=m.floats(21))
-    matmul(m, rows, 128, 16, block=64, zeros="packed")
-    matmul(m, row, 72, 40, block=64, level=4, zeros="packed")
-    matmul(m, row, 72, 19, bits=8, block=16, level=4)
-    matmul(m, row, 72, 20, bits=2)
-    m.check(tmp_path, target)
-    assert m.kinds.count("blocked_dense") == 5
+    rounded = {}
+
+    def in_bytes(block, *shape):
+        """Whether ONNX Runtime rounds depends on the CPU, so it gets the data rounded."""
+        x = m.floats(*shape)
+        for start in range(0, shape[-1], block):
+            part = x[..., start : start + block]
+            step = np.abs(part).max(-1, keepdims=True) / 127
+            whole = np.rint(part / step) * step
+            rounded.setdefault(f"x{len(m.inputs)}", x.copy())[..., start : start + block] = whole
+        return m.input(x)
+
+    matmul(m, in_bytes(32, 1, 37, 128), 128, 21, level=4, bias=m.floats(21))
+    matmul(m, m.input(m.floats(1, 37, 128)), 128, 16, block=64, zeros="packed")
+    matmul(m, in_bytes(64, 1, 72), 72, 40, block=64, level=4, zeros="packed")
+    matmul(m, in_bytes(16, 1, 72), 72, 19, bits=8, block=16, level=4)
+    matmul(m, m.input(m.floats(1, 72)), 72, 20, bits=2)
+    matmul(m, in_bytes(32, 2, 64), 64, 4, bits=2, level=4)
+    m.check(tmp_path, target, run_onnx_runtime(m.save(tmp_path), m.inputs | rounded))
+    assert m.kinds.count("blocked_dense") == 6
 
 
 def test_sums_of_the_largest_levels_do_not_saturate(tmp_path):

@@ -2,7 +2,11 @@
 
 import numpy as np
 
+import tvm_ext
+from tests.kernels.graphs import select
 from tests.quantized.onnx_layers import Layers
+from tests.support import calls
+from tvm_ext.ir.kernel_call import OP
 
 MS = "com.microsoft."
 
@@ -27,6 +31,23 @@ def test_dynamic_products(tmp_path):
     ]
     m.check(tmp_path)
     assert m.library_bytes < 1.3 * (signed.size + unsigned.size)
+
+
+def test_unsigned_weights_and_shared_bytes_make_no_wide_tensors(tmp_path):
+    m = Layers(5)
+    zero = np.uint8(3), np.uint8(100)
+    rows = m.input(m.levels("uint8", 20, 32))
+    m.outputs.append(m.op("MatMulInteger", rows, m.levels("uint8", 32, 48), *zero))
+    m.check(tmp_path / "product")
+    assert m.kinds == ["reduce", "dense"]
+    m, grid = Layers(6), (np.float32(0.05), np.uint8(120))
+    y = m.op("Conv", m.data("uint8", 1, 16, 6, 6), m.weight("int8", 32, 16, 1, 1))
+    y = m.op("DequantizeLinear", m.op("QuantizeLinear", y, *grid), *grid)
+    m.quantized(m.op("GlobalAveragePool", y), "uint8", 0.01)
+    m.quantized(m.op("Mul", y, m.data("uint8", 1, 32, 1, 1)), "uint8")
+    m.check(tmp_path / "shared")
+    kernels = calls(select(tvm_ext.load(m.save(tmp_path))[0]), OP)
+    assert {kernel.tensor.dtype for kernel in kernels if kernel.tensor.elements > 32} == {"uint8"}
 
 
 def test_the_range_is_found_by_the_kernel_that_makes_the_data(tmp_path):

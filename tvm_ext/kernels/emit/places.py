@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tvm_ext.ir.index_map import Shape, View
 from tvm_ext.kernels.emit.code import Array, Code
 from tvm_ext.kernels.emit.indices import Index, as_expr, digits_of, least, ramp, scaled, total
-from tvm_ext.kernels.emit.vectors import Value, joined, parts, splat
+from tvm_ext.kernels.emit.vectors import Value, joined, parts, pick, splat
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class Place:
         if self.pixels > 1:
             if self._is_unbroken(view):
                 return array.load(locate(view, self.shape, self.position), self.width)
+            if self._is_planar(view):
+                return self._interleaved(array, view)
             return joined([place.load(array, view) for place in self._each_pixel()])
         stride = view.stride(self.shape, self.axis) if self.lanes > 1 else 1
         if stride is not None and (self.last is None or stride == 0):
@@ -57,6 +59,16 @@ class Place:
     def _is_unbroken(self, view: View) -> bool:
         strides = [view.stride(self.shape, axis) for axis in (self.axis - 1, self.axis)]
         return strides == [self.lanes, 1]
+
+    def _is_planar(self, view: View) -> bool:
+        strides = [view.stride(self.shape, axis) for axis in (self.axis - 1, self.axis)]
+        return self.lanes < self.pixels and strides[0] == 1 and strides[1] is not None
+
+    def _interleaved(self, array: Array, view: View) -> Value:
+        start, stride = locate(view, self.shape, self.position), view.stride(self.shape, self.axis)
+        lanes, pixels = range(self.lanes), range(self.pixels)
+        planes = [array.load(start + lane * (stride or 0), self.pixels) for lane in lanes]
+        return pick(planes, [lane * self.pixels + pixel for pixel in pixels for lane in lanes])
 
     def _each_pixel(self) -> Iterator["Place"]:
         position = list(self.position)

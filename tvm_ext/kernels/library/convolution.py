@@ -112,11 +112,7 @@ class Convolution(ContractionKernel):
                     weights = c.panel(packed, first, ahead)
                     weights = weights.widened(code, room, c.steps, vectors) if room else weights
                 for row in code.loop(least(band, rows - top)):
-                    start = (0, first, row) if feed.is_staged else (image, first, top + row)
-                    inputs = feed.source, feed.window
-                    for vector, x, total in c.row(
-                        code, *inputs, packed, start, tile, ending, weights
-                    ):
+                    for vector, x, total in feed.row(image, first, top, row, tile, ending, weights):
                         ending.finish((image, vector, top + row, x, 0), total)
 
     def _copy_panel(self, arguments: Arguments, room: Array, first: Index, vectors: int) -> Panel:

@@ -15,6 +15,7 @@ from tvm import tir
 
 from tvm_ext.ir.graph import Node
 from tvm_ext.ir.index_map import Shape
+from tvm_ext.ir.quantization import BYTE_DTYPES
 from tvm_ext.ir.sizes import most
 from tvm_ext.ir.windows import Axis, Window
 from tvm_ext.kernels.arguments import Arguments
@@ -176,7 +177,8 @@ class Sliding(Kernel):
         code, first = arguments.code, chunk * rows.taps
         packed = arguments.packed[self.before.contraction.arrays if self.before else 0 :]
         packed = packed if self.computed is None else [arguments.operands[self.computed]]
-        initial: Value | None = literal(-np.inf, "float32", lanes)
+        lowest = -np.inf if self.step.total == "float32" else np.iinfo(self.step.total).min
+        initial: Value | None = literal(lowest, self.step.total, lanes)
         if self.operation != "max_pool":
             start, stop = live_range(rows, y)
             initial = ending.start(chunk, self.step.correction(packed, first + start, first + stop))
@@ -224,6 +226,12 @@ class Sliding(Kernel):
             start, tile = (0, first, 0), (schedule.pixels_after, vectors)
             for vector, x, total in c.row(code, line, c.window, packed, start, tile, ending):
                 ending.finish((image, vector, y, x, 0), total)
+
+
+class _OnBytes(Depthwise):
+    @property
+    def total(self) -> str:
+        return self.data
 
 
 def _counted(axis: Axis, counted: range, output: Index) -> Index:
@@ -290,6 +298,8 @@ class SlidingMatcher(Matcher):
             data = draft.between(before, group)
         in_integers = data.dtype != "float32" and group.operation == "depthwise"
         step = self._integer_step(group, data) if in_integers else Depthwise()
+        if group.operation == "max_pool" and data.dtype in BYTE_DTYPES and self.cpu.lanes >= 16:
+            step = _OnBytes(data.dtype)  # a pixel's bytes then fill the narrowest register
         epilogue = draft.between(group, after) if after else draft.epilogue(group)
         if after:
             c = _by_rows(draft.contraction(after, epilogue), after)

@@ -31,7 +31,7 @@ from tvm_ext.kernels.loops.ending import Ending
 from tvm_ext.kernels.loops.panel import OFFSET_BYTES, Lookahead, Panel, as_stored
 from tvm_ext.kernels.loops.window import live_taps, row_tiles, window_workload
 
-_CHUNK, _COLUMN, _INNER = 1, 3, 4
+_CHUNK, _ROW, _COLUMN, _INNER = 1, 2, 3, 4
 _MOST_PREFETCHES = 16  # between two runs; more would wait for each other
 _MOST_UNROLLED = 128  # vectors of weights in a reduction that LLVM may unroll whole
 _SAMPLED_VECTORS = 16  # whose weights choose among a product's variants
@@ -43,12 +43,15 @@ class Source:
     array: Array
     view: View
     shape: Shape
+    top: Index = 0  # the first of the input's rows that it holds
 
     @staticmethod
     def scratch(code: Code, dtype: str, shape: Shape) -> "Source":
         return Source(code.scratch(dtype, math.prod(shape)), View.whole(math.prod(shape)), shape)
 
     def locate(self, *position: Index) -> Index:
+        if not (isinstance(self.top, int) and self.top == 0):
+            position = (*position[:_ROW], position[_ROW] - self.top, *position[_COLUMN:])
         return locate(self.view, self.shape, position)
 
     def stride(self, axis: int) -> int:
@@ -207,6 +210,12 @@ class Contraction:
         shape = (len(used), -1, self.product.depth, self.window.taps)
         return used.reshape(shape).transpose(3, 1, 0, 2)
 
+    @property
+    def skips_padding(self) -> bool:
+        """Whether integer taps on the padding are left out. A shift would make them count."""
+        product = self.product
+        return product.skips_padding and not product.shift and self.inner == self.lanes
+
     def reads_in_place(self, data: Formula) -> bool:
         """Whether the loops can read the input where it is, rather than from a staged copy."""
         product, shape = self.product, self.input_shape
@@ -217,9 +226,11 @@ class Contraction:
             return False
         if product.data == "float32":
             return True
-        # Integers must lie as a staged copy's would, and no tap may be skipped as padding.
-        whole = product.data in BYTE_DTYPES and self.inner == self.padded_inner and inner == 1
-        return whole and column in (0, self.inner) and not any(a.is_padded for a in self.window)
+        # Integers must lie as a staged copy's would.
+        is_plain = product.data in BYTE_DTYPES or self.skips_padding
+        whole = is_plain and self.inner == self.padded_inner and inner == 1
+        needs_padding = any(a.is_padded for a in self.window) and not self.skips_padding
+        return whole and column in (0, self.inner) and not needs_padding
 
     def staging(self, code: Code, rows: int, columns: int) -> Source:
         shape = (1, self.chunks, rows, columns, self.padded_inner)

@@ -81,11 +81,8 @@ class Ring:
                     self._compute(image, row, first, count, base=first)
 
     def _compute(self, image: Index, row: Index, first: Index, vectors: int, base: Index) -> None:
-        code, c, feed = self.arguments.code, self.contraction, self.feed
-        start = (0, first, 0) if feed.is_staged else (image, first, row)
-        tile, packed = (self.schedule.pixels, vectors), self.arguments.packed
-        sums = c.row(code, feed.source, feed.window, packed, start, tile, self.ending)
-        for vector, x, total in sums:
+        code, tile = self.arguments.code, (self.schedule.pixels, vectors)
+        for vector, x, total in self.feed.row(image, first, row, 0, tile, self.ending):
             value = self.ending.value((image, vector, row, x, 0), total, self.step.total)
             code.store(
                 self.rows.array, self._locate(vector - base, row, x), self.step.encode(value)

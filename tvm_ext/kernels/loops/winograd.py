@@ -120,6 +120,7 @@ def _products(c: Contraction, m: int) -> Contraction:
 def options(cpu: Cpu, plan: Plan) -> list[tuple[float, Schedule]]:
     """The schedules that fit, with their modelled cycles."""
     c, core, found = plan.contraction, cpu.core, []
+    transformed = c.chunks * np.dtype(c.product.data).itemsize / 4 + c.vectors  # whole registers
     for form in plan.forms():
         m, is_late = form.winograd, plan.is_late(form)
         points, count, steps = (m + 2) ** 2, math.prod(_grid(c, m)), c.steps // 9
@@ -135,9 +136,7 @@ def options(cpu: Cpu, plan: Plan) -> list[tuple[float, Schedule]]:
                     continue
                 cycles = tile.cycles * points * (1 + 6 / steps) * bands * band / sweeps
                 cycles += memory_cycles(cpu, band_bytes, bands, weight_bytes, panels, cycles)
-                cycles += (
-                    bands * size * points * (4 + m) * core.transform_cycles * (c.chunks + c.vectors)
-                )
+                cycles += bands * size * points * (4 + m) * core.transform_cycles * transformed
                 cycles += (
                     is_late
                     * bands

@@ -22,7 +22,7 @@ _SAFE = 2**31 - 2**10  # results that convert to int32, and then take a zero poi
 
 @dataclass(frozen=True)
 class Lanes:
-    """`clamp((x * mantissa + nudge) >> shift)`, where a negative x has a nudge of its own."""
+    """`clamp((x * mantissa + nudge) >> shift) + zero_point`; a negative x has its own nudge."""
 
     mantissa: np.ndarray
     shift: np.ndarray
@@ -31,6 +31,7 @@ class Lanes:
     least: np.ndarray  # of x
     greatest: np.ndarray
     clamp: Bounds
+    zero_point: int = 0
 
 
 def float_factors(lanes: Lanes) -> list[np.ndarray] | None:

@@ -17,7 +17,7 @@ from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.rescaling import FLOOR
 from tvm_ext.kernels.emit.steps import ANCHOR, LITERAL, LOAD, SIZE, Step
 from tvm_ext.kernels.isa.cpu import Cpu
-from tvm_ext.kernels.select.fusible import DTYPES, NO_STRIDES, fusible_reduction
+from tvm_ext.kernels.select.fusible import DTYPES, NO_STRIDES, fusible_reduction, widens_bytes
 from tvm_ext.kernels.select.rescalings import Reach, in_floats, with_shortcuts
 
 MOST_MEMBERS = 64  # of one formula; also bounds the recursion below
@@ -166,7 +166,7 @@ class _Writer:
             possible = moved(data_of(node).tensor.elements, own + moves) is not None
             wanted = self.through_moves or not own or node in self.members
             return self.term(data_of(node), own + moves, depth) if possible and wanted else None
-        if node not in self.members and node.op not in COMPARISONS:
+        if node not in self.members and node.op not in COMPARISONS and not widens_bytes(node):
             return None
         spreading = self.reduction and self.reduction.spreading
         kept = spreading and moved(math.prod(spreading.shape), [spreading])

@@ -4,6 +4,7 @@ from tvm_ext.ir.graph import Kind, Node, TensorType
 from tvm_ext.ir.operators import TABLE, Family, has_elements, has_steps, read_moves, read_reduction
 from tvm_ext.ir.operators.axes import Reduction
 from tvm_ext.ir.operators.table import COMPARISONS
+from tvm_ext.ir.quantization import BYTE_DTYPES
 
 DTYPES = {"float32", "int8", "uint8", "int16", "int32", "int64"}
 NO_STRIDES = "strides cannot describe the order in which it reads its input"
@@ -56,3 +57,10 @@ def why_unmatched(node: Node) -> str:
     if row.reduces:
         return "it reduces no axis"
     return f"{node.op} with these operands has no kernel of ours"
+
+
+def widens_bytes(node: Node) -> bool:
+    """Each reader does that for itself, so the wide tensor is never stored."""
+    if node.op != "cast" or not is_elementwise(node) or node.tensor.dtype in (*BYTE_DTYPES, "bool"):
+        return False
+    return node.inputs[0].tensor.dtype in BYTE_DTYPES

@@ -11,7 +11,7 @@ from tvm_ext.ir.sizes import FreeExtent
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.select.anchors import Group, read_anchor
 from tvm_ext.kernels.select.formulas import MOST_MEMBERS, Declined
-from tvm_ext.kernels.select.fusible import fusible_reduction, is_elementwise, is_reshape
+from tvm_ext.kernels.select.fusible import is_elementwise, is_reshape, widens_bytes
 
 
 class Groups:
@@ -53,13 +53,12 @@ class Groups:
             joins = is_elementwise(node) or (is_reshape(node) and node.inputs[0] in seen)
             if not joins or node in self.claimed or node.tensor.elements != anchor.tensor.elements:
                 break
-            if _widens_for_a_reduction(node):
-                break
             seen.add(node)
             members.append(node)
             open_uses -= sum(source in seen for source in node.inputs)
             # Readers look through a reshape, so the tensor that is stored must come before it.
-            if open_uses == 0 and node.tensor.dtype != "bool" and not is_reshape(node):
+            is_worth_storing = node.tensor.dtype != "bool" and not widens_bytes(node)
+            if open_uses == 0 and is_worth_storing and not is_reshape(node):
                 best = len(members)
             open_uses += len(node.users)
             for user in node.users:
@@ -67,11 +66,15 @@ class Groups:
         return (*self._widened_sides({anchor, *members[:best]}), *members[:best])
 
     def _widened_sides(self, inside: set[Node]) -> list[Node]:
-        """What makes an epilogue's other operands from bytes, which are then all that it reads."""
+        """What makes an epilogue's other operands from bytes, or from a row and a column."""
         sides: list[Node] = []
         for member in sorted(inside, key=self.order.__getitem__)[1:]:
             for side in dict.fromkeys(member.inputs):
                 if side in inside or side in self.claimed or not _is_wide(side):
+                    continue
+                is_outer = all(x.tensor.elements < side.tensor.elements for x in side.inputs)
+                if is_outer and inside.issuperset(side.users):
+                    sides.append(side)
                     continue
                 chain = [side, *self.feeders(side, _is_wide)]
                 if not (inside.issuperset(side.users) and all(map(_is_wide, chain))):
@@ -108,12 +111,6 @@ class Groups:
         if any(len(node.users) != 1 for node in chain[1:]):
             return None
         return self.by_exit.get(chain[-1])
-
-
-def _widens_for_a_reduction(node: Node) -> bool:
-    """That can read the bytes itself, which take a quarter of the memory."""
-    widens = node.op == "cast" and node.inputs[0].tensor.dtype in BYTE_DTYPES
-    return widens and len(node.users) == 1 and fusible_reduction(node.users[0]) is not None
 
 
 def _is_wide(node: Node) -> bool:

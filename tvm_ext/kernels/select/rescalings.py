@@ -62,20 +62,19 @@ def in_floats(
 
     for number, old in enumerate(formula.steps):
         found = reader.clamped_rescaling(number) if reader.is_last_clamp(number) else None
-        factors = found and float_factors(reader.lanes(found, reach))
-        if not found or not factors:
+        lanes = found and reader.lanes(found, reach)
+        if not found or not lanes or not (factors := float_factors(lanes)):
             arguments = (moved[a] for a in old.arguments)
             moved.append(step(old.op, old.dtype, *arguments, detail=old.detail))
             continue
-        how, x = found.step.detail, step("cast", "float32", moved[found.step.arguments[0]])
+        x = step("cast", "float32", moved[found.step.arguments[0]])
         high, low, offset = (given(values, found.view) for values in factors[:3])
-        if how.away:
+        if not np.array_equal(*factors[2:]):
             is_negative = step("less", "bool", x, given(np.zeros(1, "float32")))
             offset = step("where", "float32", is_negative, given(factors[3], found.view), offset)
         result = step(FLOOR, "int32", x, high, low, offset)
-        for op, term in zip(
-            ("add", "maximum", "minimum"), (how.zero_point, *how.clamp), strict=True
-        ):
+        low_end, high_end = (bound + lanes.zero_point for bound in lanes.clamp)
+        for op, term in (("add", lanes.zero_point), ("maximum", low_end), ("minimum", high_end)):
             if term or op != "add":
                 result = step(op, "int32", result, given(np.array([term], "int32")))
         moved.append(step("cast", old.dtype, result))
@@ -131,7 +130,7 @@ class _Reader:
         return source if source != wide and self.bounds[wide] == self.bounds[cast] else None
 
     def lanes(self, found: _Found, reach: Reach | None) -> Lanes:
-        """A clamped rescaling as plain data, without its zero point."""
+        """A clamped rescaling as plain data."""
         how, f, x = found.step.detail, found.factors, found.step.arguments[0]
         least, greatest = (np.full(f.first.shape, bound) for bound in self.bounds[x])
         sums, bias = self._split(x, "add", self._is_constant)
@@ -142,10 +141,14 @@ class _Reader:
             if sizes is not None and (np.abs(centre + 0 * sizes) + sizes < 2**31).all():
                 least, greatest = centre - sizes, centre + sizes
         shift, is_masked = f.first + f.second, "mask" in how.names
-        nudge = f.nudge - ((f.zero_point() or 0) << shift)
+        carried = f.zero_point(f.nudge != 0) or 0  # lanes that pad a block have none
+        nudge, zero_point = f.nudge - (carried << shift), how.zero_point
+        zero_point += carried * ("nudge" in how.names)
         negative = nudge + ((f.mask if is_masked else -1) << f.first) * how.away
-        clamp = how.clamp[0] - how.zero_point, how.clamp[1] - how.zero_point
-        return Lanes(f.mantissa, shift, nudge, negative, least, greatest, clamp)
+        clamp = how.clamp[0] - zero_point, how.clamp[1] - zero_point
+        matters = (least < 0) & (nudge >> shift > clamp[0])
+        negative = np.where(matters, negative, nudge)
+        return Lanes(f.mantissa, shift, nudge, negative, least, greatest, clamp, zero_point)
 
     def rescaling(self, number: int, clamp: Bounds | None) -> _Found | None:
         if self.steps[number].dtype != "int32":
@@ -269,11 +272,11 @@ class _Factors:
         halved = self.nudge % (1 << self.first) * 2 == 1 << self.first
         return bool((halved | (self.mantissa == 0)).all())
 
-    def zero_point(self) -> int | None:
+    def zero_point(self, lanes: np.ndarray | slice = slice(None)) -> int | None:
         """What the nudge carries besides the second rounding's half, if it is one small number."""
         carried = (self.nudge >> self.first) - (1 << self.second >> 1)
-        points, rest = np.divmod(carried, 1 << self.second)
-        alike = not rest.any() and (points == points[0]).all() and abs(points[0]) <= 255
+        points, rest = np.divmod(carried[lanes], 1 << self.second[lanes])
+        alike = not rest.any() and len(np.unique(points)) == 1 and abs(points[0]) <= 255
         return int(points[0]) if alike else None
 
     def saturate_on_overflow(self) -> bool:

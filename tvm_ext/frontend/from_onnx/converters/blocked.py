@@ -53,7 +53,7 @@ def matmul_n_bits(
         node["block_size"],
         node.choice("bits", _BITS, 4),
     )
-    is_rounded = node.get("accuracy_level") == _INT8_ACCURACY and bits > 2
+    is_rounded = node.get("accuracy_level") == _INT8_ACCURACY
     if block < 16 or block.bit_count() != 1:
         raise Error(f"block_size={block} is no power of two from 16 on")
     if x.dims[-1:] != (depth,):

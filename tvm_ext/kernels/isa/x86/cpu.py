@@ -22,6 +22,7 @@ from tvm_ext.kernels.isa.x86.products import (
     PmaddwdOnBytes,
     Vpdpbusd,
     VpdpbusdDepthwise,
+    Vpdpwssd,
     step_cost,
 )
 from tvm_ext.kernels.isa.x86.rescaling import floor_of_line, in_halves, rounded_to_int32, saturate
@@ -49,13 +50,15 @@ class X86(Cpu):
 
     def integer_product(self, inputs: Bounds, weights: Bounds) -> Product:
         if self._has_vnni and fit_bytes(inputs, weights):
-            return Vpdpbusd(COST, "uint8", "int8", depth=4, shift=-inputs[0])
+            return Vpdpbusd(self.core.step, "uint8", "int8", depth=4, shift=-inputs[0])
         pairs_fit = 2 * max(-weights[0], weights[1]) <= HEADROOM
         if "avx2" in self.features and fit_bytes(inputs, weights) and pairs_fit:
             return Pmaddubsw(step_cost(self.lanes, 3), "uint8", "int8", 4, -inputs[0], 3)
         if self.lanes == 8 and "avx2" not in self.features:
             return Product(COST, "int16", "int16")
-        cost = step_cost(self.lanes, 2) if self.lanes == 16 and not self._has_vnni else COST
+        if self._has_vnni:
+            return Vpdpwssd(self.core.step, "int16", "int16", depth=2)
+        cost = step_cost(self.lanes, 2) if self.lanes == 16 else COST
         if self.portable and fit_bytes(inputs, weights):
             cost = replace(cost, products_per_cycle=cost.products_per_cycle / 2, vector_cycles=2)
             return PmaddwdOnBytes(cost, "int16", "int8", 4, -inputs[0], 2)
@@ -68,7 +71,7 @@ class X86(Cpu):
 
     def block_product(self, top: int) -> Product:
         if self._has_vnni:
-            return Vpdpbusd(COST, "int8", "uint8", depth=4)
+            return Vpdpbusd(self.core.step, "int8", "uint8", depth=4)
         if "avx2" in self.features and InHalfWords.most_steps * 2 * 128 * top <= INT16_MAX:
             return InHalfWords(
                 step_cost(self.lanes, 2), "int8", "uint8", depth=4, spare_registers=2

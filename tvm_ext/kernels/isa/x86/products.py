@@ -51,19 +51,24 @@ def _pmaddubsw(unsigned: Value, signed: Value, lanes: int) -> Value:
     return intrinsic(f"llvm.x86.{_PMADDUBSW[lanes]}", vector_type("int16", 2 * lanes), *factors)
 
 
-def _vpdpbusd(total: Value, unsigned: Value, signed: Value) -> Value:
+def _dot(name: str, element: str, total: Value, *factors: Value) -> Value:
     lanes = lanes_of(total)
     # Before LLVM 22 the multiplicands were declared as int32.
-    dtype = total.dtype if codegen.llvm_version_major() < 22 else vector_type("int8", 4 * lanes)
-    factors = (reinterpret(x, dtype) for x in (unsigned, signed))
-    return intrinsic(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total.dtype, total, *factors)
+    element = "int32" if codegen.llvm_version_major() < 22 else element
+    dtype = vector_type(element, 4 * lanes // np.dtype(element).itemsize)
+    operands = (reinterpret(x, dtype) for x in factors)
+    return intrinsic(f"llvm.x86.avx512.{name}.{32 * lanes}", total.dtype, total, *operands)
 
 
 def _joined_halves(halves: Value) -> Value:
     return _pmaddwd(halves, literal(1, "int16", lanes_of(halves)))
 
 
-class Pmaddwd(Product):
+class _Integers(Product):
+    skips_padding = True
+
+
+class Pmaddwd(_Integers):
     def accumulate(self, total: Value, spread: Value, weights: Value) -> Value:
         return total + _pmaddwd(reinterpret(spread, weights.dtype), weights)
 
@@ -86,7 +91,7 @@ class PmaddwdOnBytes(Product):
             half_step.multiply_run(sums, half, widened, pixels)
 
 
-class Pmaddubsw(Product):
+class Pmaddubsw(_Integers):
     """For weights of seven bits, as `reduce_range` makes them."""
 
     def accumulate(self, total: Value, spread: Value, weights: Value) -> Value:
@@ -186,14 +191,22 @@ class InHalfWords(Product):
         return reinterpret(reinterpret(total, pairs.dtype) + pairs, total.dtype)
 
 
-class Vpdpbusd(Product):
+class Vpdpbusd(_Integers):
     """One factor is unsigned, and may be either."""
+
+    def holds_totals(self, registers: int, steps: int, pixels: int, vectors: int) -> bool:
+        return (2 * pixels + 1) * vectors + 2 <= registers
 
     def accumulate(self, total: Value, spread: Value, weights: Value) -> Value:
         factors = (spread, weights) if self.data == "uint8" else (weights, spread)
-        return _vpdpbusd(total, *factors)
+        return _dot("vpdpbusd", "int8", total, *factors)
+
+
+class Vpdpwssd(_Integers):
+    def accumulate(self, total: Value, spread: Value, weights: Value) -> Value:
+        return _dot("vpdpwssd", "int16", total, spread, weights)
 
 
 class VpdpbusdDepthwise(DotDepthwise):
     def dot(self, total: Value, inputs: Value, weights: Value) -> Value:
-        return _vpdpbusd(total, inputs, weights)
+        return _dot("vpdpbusd", "int8", total, inputs, weights)
