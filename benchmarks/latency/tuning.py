@@ -19,6 +19,7 @@ import tvm
 from tvm.contrib import graph_executor
 
 import tvm_ext
+from benchmarks.latency.sampling import trials_of
 from tvm_ext.checking.comparison import difference
 from tvm_ext.checking.inputs import random_inputs
 from tvm_ext.checking.running import run_executor
@@ -28,13 +29,12 @@ from tvm_ext.support.target import resolve_target
 from tvm_ext.tuning import records
 from tvm_ext.tuning.choices import Knowledge
 from tvm_ext.tuning.devices import survey
-from tvm_ext.tuning.kernel_job import Timing, time_schedules
-from tvm_ext.tuning.records import Settings, Trial
+from tvm_ext.tuning.records import Settings
 from tvm_ext.tuning.search import Search, Space
-from tvm_ext.tuning.tasks import Task, tasks_of
+from tvm_ext.tuning.tasks import tasks_of
 from tvm_ext.tuning.trials import BATCH
-from tvm_ext.tuning.worker import End, Worker
-from tvm_ext.tuning.workload import cpu_name, settings_of
+from tvm_ext.tuning.worker import Worker
+from tvm_ext.tuning.workload import cpu_name
 
 Propose = Callable[[Space], list[Settings]]
 Table = dict[Settings, float]  # each schedule's time over the untuned one's, in analytic order
@@ -114,28 +114,13 @@ def _measure(options: argparse.Namespace) -> list[tuple[dict, Table]]:
                 task.learn(known.trials.get(task.name, ()))
                 others = list(task.schedules)[1:]
                 chosen = random.Random(0).sample(others, min(len(others), options.schedules))
-                while batch := [s for s in chosen if s not in task.space.results.ratios][:BATCH]:
-                    for trial in _time(worker, task, batch, str(target)):
-                        records.append(file, machine, trial)
-                        task.learn([trial])
+                untimed = [s for s in chosen if s not in task.space.results.ratios]
+                for trial in trials_of(worker, task, untimed, str(target)):
+                    records.append(file, machine, trial)
+                    task.learn([trial])
                 table = {s: task.space.results.ratio(s) for s in others if s in chosen}
                 tables.append((task.space.workload, {task.untuned: 1.0, **table}))
     return tables
-
-
-def _time(worker: Worker, task: Task, batch: list[Settings], target: str) -> list[Trial]:
-    untuned, *schedules = (task.schedules[settings] for settings in (task.untuned, *batch))
-    worker.submit(time_schedules, task.problem, untuned, schedules, target, None)
-    timings = []
-    while not isinstance(message := worker.receive(), End):
-        timings += [message] if isinstance(message, Timing) else []
-    if message.failure:
-        raise SystemExit(f"{message.suspects} of {task.space.workload}: {message.failure}")
-    workload = task.space.workload
-    return [
-        Trial(workload, settings_of(t.schedule), task.untuned, t.seconds, t.untuned_seconds)
-        for t in timings
-    ]
 
 
 def _xgboost(spaces: Sequence[Space], seed: int) -> Propose:

@@ -11,6 +11,7 @@ from testbed.shared_files import ROOT, SHARED
 CACHE = ROOT / "benchmarks" / ".cache"
 FLOAT, TRANSFORMERS, INT8, QUANTIZED = "Float CNNs", "Transformers", "int8", "Quantized ONNX"
 OPTIMISED = "Optimised ONNX"
+OTHERS = "Segmentation, detection, speech"
 _TOKENS = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (1, 128))
 
 
@@ -18,7 +19,7 @@ _TOKENS = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (1, 1
 class Model:
     file: str
     group: str
-    shapes: dict[str, tuple[int, int]] = field(default_factory=dict)
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     original: str = ""  # the float model that this one was made from
     recipe: str = ""  # how, in `quantize.py` or `optimise.py`, unless its publisher did that
 
@@ -47,6 +48,9 @@ MODELS = {
         Model("tiny_vww_f32.tflite", FLOAT),
         Model("mp_hand_landmark_lite.tflite", FLOAT),
         Model("mp_face_detection_short_range.tflite", FLOAT),
+        Model("mp_selfie_segmentation.tflite", OTHERS),
+        Model("mp_face_detection_full_range_sparse.tflite", OTHERS),
+        Model("whisper_encoder.onnx", OTHERS, {"input_features": (1, 80, 3000)}),
         Model("deit_tiny.onnx", TRANSFORMERS),
         Model("minilm.onnx", TRANSFORMERS, _TOKENS),
         Model("minilm_extended.onnx", OPTIMISED, _TOKENS, original="minilm", recipe="extended"),

@@ -9,7 +9,11 @@ from huggingface_hub import hf_hub_download
 
 from testbed.torch_models import calibrated, timm, torchvision
 
-PUBLISHED = {"minilm": "onnx/model.onnx", "minilm_dynamic": "onnx/model_quantized.onnx"}
+PUBLISHED = {
+    "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "minilm_dynamic": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "whisper_encoder": ("Xenova/whisper-tiny", "onnx/encoder_model.onnx"),
+}
 PRETRAINED = {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"}
 SEEDED = {
     "mobilenet_v2": lambda: timm.create_model("mobilenetv2_100"),
@@ -22,7 +26,7 @@ SEEDED = {
 
 def export(name: str, path: Path) -> None:
     if name in PUBLISHED:
-        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", PUBLISHED[name]), path)
+        shutil.copyfile(hf_hub_download(*PUBLISHED[name]), path)
         return
     torch.manual_seed(0)
     if name in PRETRAINED:

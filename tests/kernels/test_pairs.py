@@ -14,6 +14,7 @@ from tests.support import module, run
 from tvm_ext.codegen import compile_library
 from tvm_ext.ir.graph import constant
 from tvm_ext.kernels import Cpu, SelectKernels
+from tvm_ext.kernels.isa.cores import core_of
 from tvm_ext.kernels.kernel import schedules_of
 from tvm_ext.kernels.loops.balancing import balance
 from tvm_ext.support.target import resolve_target
@@ -35,7 +36,8 @@ def compiled(mod, core, rank=0):
         return paired[rank % len(paired)] if paired else None
 
     with tvm.transform.PassContext():
-        cpu = replace(Cpu.of(target), model=model)
+        cpu = Cpu.of(target)
+        cpu = replace(cpu, core=core_of(model, cpu.lanes))
         selected = SelectKernels(cpu, choose)(tvm_ext.optimize(mod, target))
         return compile_library(selected, target), len(chosen)
 

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import math
+import re
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ from tvm import relay
 
 import tvm_ext
 from tests.support import ROOT, calls, module, run
-from tests.tuning.networks import CPU, TARGET, convolution, dense, tasks
+from tests.tuning.networks import CPU, TARGET, convolution, dense, tasks, weights
 from tvm_ext.checking.inputs import random_inputs
 from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.tuning import records, tuner
@@ -96,7 +97,7 @@ def test_the_final_check_overrules_trials_that_misled(tmp_path, monkeypatch):
     claim_a_win(file, task, list(task.schedules)[-1])  # one sum at a time: several times slower
     assert built(mod, file) != built(mod, None)
     monkeypatch.setattr(tuner.Trials, "run", lambda *_: iter(()))
-    monkeypatch.setattr(tuner, "variants_of", lambda cpu: {cpu.lanes: cpu})
+    monkeypatch.setattr(tuner, "variants_of", lambda cpu: {(cpu.lanes, 0): cpu})
 
     summary = tvm_ext.tune(mod, records=file, seconds=60)
 
@@ -198,3 +199,16 @@ def test_another_kind_of_file_is_left_whole(tmp_path):
     with pytest.raises(tvm_ext.Error, match="not a tvm_ext records file"):
         tvm_ext.tune(dense(), records=file)
     assert file.read_text() == text
+
+
+def test_the_recorded_fusion_decides_which_layers_share_a_kernel(tmp_path):
+    x = relay.nn.conv2d(relay.var("x", shape=(1, 16, 8, 8)), weights(16, 16, 1, 1))
+    x = relay.nn.conv2d(x, weights(16, 1, 3, 3), padding=1, groups=16, channels=16)
+    mod, kinds = module(relay.nn.conv2d(x, weights(16, 16, 1, 1))), []
+    for fusion in (-1, 0, 1):
+        file = tmp_path / f"{fusion}.jsonl"
+        records.append(file, HERE, Verdict(model_name(mod), CPU.lanes, {}, 1, 2, fusion))
+        kinds.append(set(re.findall(r"(?:conv2d_)?depthwise(?:_pointwise)?", built(mod, file))))
+
+    assert kinds == [{"depthwise"}, {"conv2d_depthwise"}, {"conv2d_depthwise_pointwise"}]
+    assert_right(mod, file)

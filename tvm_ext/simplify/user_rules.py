@@ -26,7 +26,7 @@ class UserRules:
     """The rules of one build. One with `rewrite_once` retires when it has changed something."""
 
     def __init__(self, rules: Iterable[UserRule] | UserRule) -> None:
-        self.rules = list(rules) if isinstance(rules, Iterable) else [rules]
+        self.rules = list(rules) if isinstance(rules, Iterable | tvm.ir.Array) else [rules]
         for rule in self.rules:
             if not isinstance(rule, UserRule):
                 raise Error(

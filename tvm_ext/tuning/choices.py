@@ -9,6 +9,7 @@ import tvm
 from tvm.target import Target
 
 from tvm_ext.kernels import Cpu
+from tvm_ext.kernels.isa.cores import GENERIC
 from tvm_ext.kernels.kernel import Kernel, Schedule
 from tvm_ext.support import findings
 from tvm_ext.support.errors import Error
@@ -20,10 +21,12 @@ from tvm_ext.tuning.workload import cpu_name, describe, model_name, options_of
 _NARROWEST_BLOCK = 4
 
 
-def variants_of(cpu: Cpu) -> dict[int, Cpu]:
-    """The CPU for each block size that is worth a try, its own first."""
-    blocks = [block for block in (cpu.lanes, cpu.lanes // 2) if block >= _NARROWEST_BLOCK]
-    return {block: dataclasses.replace(cpu, lanes=block) for block in blocks}
+def variants_of(cpu: Cpu) -> dict[tuple[int, int], Cpu]:
+    """The CPU for each block size and way to fuse that is worth a try, its own first."""
+    found = [cpu, dataclasses.replace(cpu, fusion=-1), dataclasses.replace(cpu, fusion=1)]
+    if cpu.lanes // 2 >= _NARROWEST_BLOCK:
+        found.insert(1, dataclasses.replace(cpu, lanes=cpu.lanes // 2, core=GENERIC))
+    return {(variant.lanes, variant.fusion): variant for variant in found}
 
 
 def require_path(path: object) -> None:
@@ -79,7 +82,7 @@ def read_choices(
     threads = _thread_count(path, found, model)
     knowledge = Knowledge((r for machine, r in found if machine.threads == threads), model)
     if knowledge.verdict:
-        cpu = variants_of(cpu).get(knowledge.verdict.block, cpu)
+        cpu = variants_of(cpu).get(knowledge.verdict.variant, cpu)
     checked = bool(knowledge.verdict and knowledge.verdict.schedules)
     findings.publish("tuning", {"block": cpu.lanes, "threads": threads, "checked": checked})
     return cpu, knowledge

@@ -60,6 +60,11 @@ class Verdict:
     schedules: dict[str, Settings | None]
     seconds: float
     untuned_seconds: float
+    fusion: int = 0
+
+    @property
+    def variant(self) -> tuple[int, int]:
+        return self.block, self.fusion
 
 
 Record = Trial | Verdict
@@ -140,7 +145,14 @@ def _spell(record: Record) -> dict[str, Any]:
     times = {name: float(f"{getattr(record, name):.5g}") for name in ("seconds", "untuned_seconds")}
     if isinstance(record, Verdict):
         schedules = {k: None if s is None else dict(s) for k, s in record.schedules.items()}
-        return {"model": record.model, "block": record.block, "schedules": schedules, **times}
+        fusion = {"fusion": record.fusion} if record.fusion else {}
+        return {
+            "model": record.model,
+            "block": record.block,
+            **fusion,
+            "schedules": schedules,
+            **times,
+        }
     schedules = {"schedule": dict(record.schedule), "untuned": dict(record.untuned)}
     outcome = {"error": record.error} if record.error else times
     return {"workload": record.workload, **schedules, **outcome}
@@ -154,7 +166,8 @@ def _parse(fields: dict[str, Any]) -> tuple[Machine, Record]:
             for name, schedule in _typed(fields["schedules"], dict).items()
         }
         model, block = _typed(fields["model"], str), _count(fields["block"])
-        return machine, Verdict(model, block, schedules, *_times(fields))
+        fusion = _typed(fields.get("fusion", 0), int)
+        return machine, Verdict(model, block, schedules, *_times(fields), fusion)
     workload = _typed(fields["workload"], dict)
     schedule, untuned = _settings(fields["schedule"]), _settings(fields["untuned"])
     if fields.get("error"):

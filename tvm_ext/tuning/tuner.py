@@ -1,4 +1,4 @@
-"""A tuning run: choose the block size, search the kernels, and check the whole model."""
+"""A tuning run: choose the block size and the fusion, search the kernels, and check the result."""
 
 import contextlib
 import math
@@ -121,7 +121,7 @@ class Tuner:
         check_seconds = time.monotonic() - began - build_seconds
         reserve = _RESERVE_FACTOR * (build_seconds + 2 * check_seconds) + timing_seconds
 
-        base = self._best_block(untuned, known, reserve, timing_seconds)
+        base = self._best_variant(untuned, known, reserve, timing_seconds)
         threads = self.machine.threads
         tasks = tasks_of(base.mod, base.cpu, threads)
         for task in tasks:
@@ -141,29 +141,37 @@ class Tuner:
             losers = tasks if best is base else tasks_of(best.mod, best.cpu, threads)
             schedules = {task.name: None for task in losers}
         if any(task.space.results.ratios for task in tasks):
-            self._record(Verdict(self.model, best.cpu.lanes, schedules, *times))
+            self._record(Verdict(self.model, best.cpu.lanes, schedules, *times, best.cpu.fusion))
         return Summary(
             self.trials, self.failed_trials, len(schedules), sum(map(bool, schedules.values())),
             best.cpu.lanes, threads, untuned_seconds=times[1], tuned_seconds=times[0],
         )  # fmt: skip
 
-    def _best_block(
+    def _best_variant(
         self, untuned: _Build, known: Knowledge, reserve: float, timing_seconds: float
     ) -> _Build:
-        """The untuned build with the fastest block size, if the budget allows trying them."""
-        _, *narrower = variants_of(self.cpu).values()
-        decided = known.verdict if known.blocks_were_compared else None
-        if decided:
-            narrower = [cpu for cpu in narrower if cpu.lanes == decided.block]
-        if not narrower or (not decided and self._left() < 4 * reserve):
+        """The untuned build with the fastest block size or fusion, as far as the budget allows."""
+        _, *others = variants_of(self.cpu).values()
+        if known.verdict and known.blocks_were_compared:
+            cpu = variants_of(self.cpu).get(known.verdict.variant, self.cpu)
+            return untuned if cpu == self.cpu else self._build(cpu, self.stages.optimize(cpu), {})
+        builds, workloads = [untuned], [self._workloads(self.cpu, untuned.mod)]
+        for cpu in others:
+            if self._left() < (3 + len(builds)) * reserve:
+                break
+            self._tell("building the model in other blocks of channels, or fused otherwise")
+            mod = untuned.mod if cpu.lanes == self.cpu.lanes else self.stages.optimize(cpu)
+            if (own := self._workloads(cpu, mod)) not in workloads:
+                workloads.append(own)
+                builds.append(self._build(cpu, mod, {}))
+        if len(builds) == 1:
             return untuned
-        self._tell("building the model in narrower blocks of channels")
-        builds = [self._build(cpu, self.stages.optimize(cpu), {}) for cpu in narrower]
-        if decided:
-            return builds[0]
-        best, times = self._fastest([untuned, *builds], timing_seconds)
-        self._record(Verdict(self.model, best.cpu.lanes, {}, *times))
+        best, times = self._fastest(builds, timing_seconds)
+        self._record(Verdict(self.model, best.cpu.lanes, {}, *times, best.cpu.fusion))
         return best
+
+    def _workloads(self, cpu: Cpu, mod: tvm.IRModule) -> set[str]:
+        return {task.name for task in tasks_of(mod, cpu, self.machine.threads)}
 
     def _search(self, tasks: Sequence[Task], reserve: float) -> None:
         if tasks and self._left() <= reserve:
@@ -185,7 +193,9 @@ class Tuner:
     def _build(self, cpu: Cpu, mod: tvm.IRModule, schedules: dict[str, Settings | None]) -> _Build:
         chosen = Knowledge([Verdict(self.model, cpu.lanes, schedules, 0, 0)], self.model)
         library = self.stages.compile(mod, cpu, chosen.choose)
-        stem = Path(self.folder, f"block{cpu.lanes}_{'tuned' if schedules else 'untuned'}")
+        stem = Path(
+            self.folder, f"block{cpu.lanes}_{cpu.fusion}_{'tuned' if schedules else 'untuned'}"
+        )
         return _Build(cpu, mod, Saved.of(library, stem))
 
     def _fastest(self, builds: list[_Build], seconds: float) -> tuple[_Build, tuple[float, float]]:

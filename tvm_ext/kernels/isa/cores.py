@@ -48,3 +48,6 @@ def core_of(model: str, lanes: int) -> Core:
     default, *families = json.loads(TABLE.read_text(encoding="utf-8"))
     own = (family for family in families if model in family["cpus"] and lanes == family["lanes"])
     return Core.read(default["core"] | next(own, default)["core"])
+
+
+GENERIC = core_of("", 0)

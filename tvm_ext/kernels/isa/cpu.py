@@ -14,7 +14,7 @@ from tvm_ext.kernels.emit.indices import INDEX
 from tvm_ext.kernels.emit.steps import Bounds, Step
 from tvm_ext.kernels.emit.sums import UNROLLED_EPILOGUE_COST
 from tvm_ext.kernels.emit.vectors import Value, lanes_of, literal, reinterpret, vector_type
-from tvm_ext.kernels.isa.cores import Core, core_of
+from tvm_ext.kernels.isa.cores import GENERIC, Core, core_of
 from tvm_ext.kernels.isa.depthwise import Depthwise
 from tvm_ext.kernels.isa.product import Product
 from tvm_ext.support.host import l2_bytes
@@ -43,7 +43,8 @@ class Cpu(abc.ABC):
     l2_bytes: int
     stack_bytes: int  # scratch that a kernel may put on each thread's stack
     portable: bool = False  # pack weights as every CPU of the family can read them
-    model: str = ""  # LLVM's name for the CPU
+    core: Core = GENERIC
+    fusion: int = 0  # of convolutions with windows: -1 never, 1 wherever it fits, 0 as modelled
 
     def __init_subclass__(cls) -> None:
         if "family" in vars(cls):
@@ -65,15 +66,9 @@ class Cpu(abc.ABC):
         if cpu is None:
             return None
         model = str(target.attrs.get("mcpu") or "")
-        is_here = (model, machine) == (
-            codegen.llvm_get_system_cpu(),
-            codegen.llvm_get_system_triple(),
-        )
-        return replace(cpu, model=model, l2_bytes=(is_here and l2_bytes()) or cpu.l2_bytes)
-
-    @property
-    def core(self) -> Core:
-        return core_of(self.model, self.lanes)
+        here = codegen.llvm_get_system_cpu(), codegen.llvm_get_system_triple()
+        measured = l2_bytes() if (model, machine) == here else None
+        return replace(cpu, core=core_of(model, cpu.lanes), l2_bytes=measured or cpu.l2_bytes)
 
     @classmethod
     @abc.abstractmethod

@@ -269,6 +269,8 @@ class SlidingMatcher(Matcher):
         c = group.contraction
         if group.matrices or not group.weights or c.groups > 1 or winograd.applies(c):
             return False
+        if self.cpu.fusion:
+            return self.cpu.fusion > 0
         stays_cached = group.node.tensor.size_bytes <= 0.6 * self.cpu.l2_bytes
         if stays_cached and group.is_plain_product and pairs.share(self.cpu, c) < _WORTH_PARTING:
             return False
@@ -279,6 +281,8 @@ class SlidingMatcher(Matcher):
         c, data = group.contraction, group.node.inputs[0].tensor
         if group.matrices or not group.is_plain_product or group.moves:
             return False
+        if self.cpu.fusion:
+            return self.cpu.fusion > 0 and c.inner == c.lanes
         large = data.size_bytes >= _WORTH_KEEPING_BYTES and data.shape[3] >= 16
         return large and c.inner == c.lanes and c.weight_bytes <= self.cpu.l2_bytes // 8
 
