@@ -12,7 +12,9 @@ CACHE = ROOT / "benchmarks" / ".cache"
 FLOAT, TRANSFORMERS, INT8, QUANTIZED = "Float CNNs", "Transformers", "int8", "Quantized ONNX"
 OPTIMISED = "Optimised ONNX"
 OTHERS = "Segmentation, detection, speech"
-_TOKENS = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (1, 128))
+_TOKENS: dict[str, tuple[int, ...]] = dict.fromkeys(
+    ("input_ids", "attention_mask", "token_type_ids"), (1, 128)
+)
 
 
 @dataclass(frozen=True)
