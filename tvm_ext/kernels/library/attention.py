@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from tvm import tir
 
 from tvm_ext.ir.convolutions import MatrixProduct, read_matrix_product
 from tvm_ext.ir.graph import Kind, Node
@@ -207,7 +206,7 @@ class _Loops:
                 place = Place(shape, at, lanes, axis=1, last=self.last_query)
                 score = code.hold(self.arguments.value(k.score, place, total))
                 code.store(self.scores, (key(pixel) * vectors + vector) * lanes, score)
-                code.store(peaks, vector, tir.Max(peaks.load(vector), score))
+                code.store(peaks, vector, code.bounded("maximum", peaks.load(vector), score))
         return peaks
 
     def exponentiate(self, peaks: Array, vectors: int) -> None:

@@ -33,6 +33,7 @@ from tvm_ext.kernels.loops.window import live_taps, row_tiles, window_workload
 
 _CHUNK, _ROW, _COLUMN, _INNER = 1, 2, 3, 4
 _MOST_PREFETCHES = 16  # between two runs; more would wait for each other
+_CHEAPER_THAN_A_LOOP = 4  # prefetches, where their number would depend on a free length
 _MOST_UNROLLED = 128  # vectors of weights in a reduction that LLVM may unroll whole
 _SAMPLED_VECTORS = 16  # whose weights choose among a product's variants
 _STACKING_CYCLES = 1.5  # to widen a vector of weights onto the stack
@@ -249,8 +250,13 @@ class Contraction:
             if not fewest <= lines <= _MOST_PREFETCHES * runs * tiles:
                 return None
         count = ceil_div(vectors, self.strip) if self.strip else 1
-        each = quotient(ceil_div(lines, count) + runs * tiles - 1, runs * tiles)
         strips = tuple(self.panel_start(number * self.strip) for number in range(count))
+        if not isinstance(tiles, int) and lines <= _CHEAPER_THAN_A_LOOP * runs:
+            line = LINE_BYTES // np.dtype(self.stored).itemsize
+            stride = code.hold(quotient(tiles + (line - 1), tiles))
+            fixed = ceil_div(lines, count * runs)
+            return Lookahead(weights, code.variable(end), fixed, strips, stride)
+        each = quotient(ceil_div(lines, count) + runs * tiles - 1, runs * tiles)
         each = code.hold(least(each, ceil_div(_MOST_PREFETCHES, count)))
         return Lookahead(weights, code.variable(end), each, strips)
 

@@ -89,9 +89,11 @@ class Lookahead:
     cursor: Array
     lines: Index
     strips: tuple[int, ...] = (0,)  # where each of the panel's starts; the lines are of each
+    stride: Index | None = None  # elements between two prefetches, if they may share a line
 
     def advance(self, code: Code) -> None:
         line = LINE_BYTES // np.dtype(self.weights.dtype).itemsize
+        line = line if self.stride is None else self.stride
         start = code.hold(self.cursor.load(0))
         for number in code.loop(self.lines, unroll=isinstance(self.lines, int)):
             for strip in self.strips:
