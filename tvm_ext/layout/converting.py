@@ -87,15 +87,21 @@ def _convert(graph: Graph, desired: _Desired, lowered: _Desired, may_expand: boo
     if not desired or not graph.calls(*desired, *lowered):
         return graph.result.expr
     flow = Dataflow(graph)
-    pinned = {}
-    for op in flow.operations[:-1]:
+
+    def ways(op: Operation) -> list[Variant]:
         was_qnn = op.name in lowered and op.is_readable and "int" in op.results[0].dtype
         if op.is_readable and (layouts := (lowered if was_qnn else desired).get(op.name)):
             what = f"cannot convert {op.name} to {layouts}"
             with explained(what, "Ask for layouts that the operator supports."):
                 variant = _asked_variant(op, layouts, ask_hook=not was_qnn)
-            if variant is not None:
-                pinned[op] = [variant]
+            return [variant] if variant else []
+        return []
+
+    def mirrored_ways(op: Operation) -> list[Variant]:
+        with relay.transform.LayoutConfig():  # the user's has counted this layer already
+            return ways(op)
+
+    pinned = {op: found for op in flow.operations[:-1] if (found := ways(op))}
     following = followers(flow, pinned)
 
     def parts_from_leader(op: Operation, variant: Variant) -> int:
@@ -103,7 +109,10 @@ def _convert(graph: Graph, desired: _Desired, lowered: _Desired, may_expand: boo
         follows = op in following and op not in pinned and RULES[op.name].computes
         return PREFERENCE if follows and variant.emit is None else 0
 
-    return place_layouts(flow, Goal(pinned, surcharge=parts_from_leader, may_expand=may_expand))
+    goal = Goal(
+        pinned, surcharge=parts_from_leader, may_expand=may_expand, mirrored_ways=mirrored_ways
+    )
+    return place_layouts(flow, goal)
 
 
 def _asked_variant(op: Operation, layouts: list[str], *, ask_hook: bool) -> Variant | None:

@@ -54,7 +54,13 @@ def pack(graph: Graph, block: int) -> relay.Expr:
         op: _ways(convolution, block, op.operands[0].producer in following)
         for op, convolution in convolutions.items()
     }
-    return place_layouts(flow, Goal(pinned, surcharge=unpacked_arithmetic))
+
+    def mirrored_ways(op: Operation) -> list[Variant]:
+        convolution = Packable.read(op)
+        return _ways(convolution, block, True) if convolution else []
+
+    goal = Goal(pinned, surcharge=unpacked_arithmetic, mirrored_ways=mirrored_ways)
+    return place_layouts(flow, goal)
 
 
 def _runs_on_rows(op: Operation) -> bool:

@@ -12,6 +12,7 @@ from tvm_ext.ir.operators import RESHAPES, TRANSFORMS
 from tvm_ext.ir.sizes import is_free
 from tvm_ext.layout import solver
 from tvm_ext.layout.dataflow import Dataflow, Operation, Value
+from tvm_ext.layout.mirroring import MIRRORED, Mirror, Ways, flipped
 from tvm_ext.layout.variants import (
     RULES,
     Expansion,
@@ -67,6 +68,8 @@ class Goal:
     surcharge: Callable[[Operation, Variant], int] = lambda op, variant: 0
     may_pad: bool = True
     may_expand: bool = True
+    # The ways of a pinned operation's mirror image. With it, windows may swap rows and columns.
+    mirrored_ways: Ways | None = None
 
 
 @dataclass(frozen=True)
@@ -157,16 +160,15 @@ class _Search:
 
     def _new_variant(self, op: Operation, port: int, layout: Layout) -> Variant | None:
         known = self.options[op]
-        if op in self._goal.pinned or len(known) >= _MAX_VARIANTS:
+        if len(known) >= _MAX_VARIANTS:
             return None
         # Dropping a transform that moves nothing is a new way, even between the same layouts.
         rivals = known[1:] if op.name in TRANSFORMS else known
         if any(rival.layouts[port] == layout for rival in rivals):
             return None
-        if op not in self._relations:
-            self._relations[op] = relation_of(op)
-        relation = self._relations[op]
-        variant = relation if isinstance(relation, Refusal) else relation(port, layout)
+        variant = None if op in self._goal.pinned else self._related(op, port, layout)
+        if not isinstance(variant, Variant):
+            variant = self._mirrored(op, port, layout) or variant
         if isinstance(variant, Refusal):
             self.refusals.setdefault(op, variant)
             return None
@@ -182,6 +184,29 @@ class _Search:
             if not self._goal.may_pad and held.padded_axes(value.shape):
                 return None
         return variant
+
+    def _related(self, op: Operation, port: int, layout: Layout) -> Variant | Refusal | None:
+        if op not in self._relations:
+            self._relations[op] = relation_of(op)
+        relation = self._relations[op]
+        return relation if isinstance(relation, Refusal) else relation(port, layout)
+
+    def _mirrored(self, op: Operation, port: int, layout: Layout) -> Variant | None:
+        """The variant for a layout that the operation takes but for its rows and columns."""
+        ways = self._goal.mirrored_ways
+        if ways is None or op.name not in MIRRORED or not (seen := flipped(op, port, layout)):
+            return None
+        is_pinned = op in self._goal.pinned
+        usual = self._goal.pinned[op] if is_pinned else [self._related(op, port, seen)]
+        if not _taking(usual, port, seen) or not (mirror := Mirror.of(op)):
+            return None
+        found = ways(mirror.image) if is_pinned else [self._related(mirror.image, port, seen)]
+        variant = _taking(found, port, seen)
+        return variant and mirror.reflected(variant, cost=2 * PREFERENCE)
+
+
+def _taking(ways: Sequence[Variant | Refusal | None], port: int, layout: Layout) -> Variant | None:
+    return next((v for v in ways if isinstance(v, Variant) and v.layouts[port] == layout), None)
 
 
 def _ports(op: Operation, variant: Variant) -> list[tuple[Value, Layout]]:
