@@ -31,7 +31,7 @@ from tvm_ext.ir.static import (
 )
 from tvm_ext.kernels import Chooser, CortexM, Cpu, GrowInPlace, SelectKernels
 from tvm_ext.kernels.packings import Packings
-from tvm_ext.layout import PackLayouts
+from tvm_ext.layout import GatherChannels, PackLayouts
 from tvm_ext.partition import ClaimOperators, Partition
 from tvm_ext.quantized import FuseQdq, LowerQuantized
 from tvm_ext.simplify import ApplyRules, FoldScales, PrepareInference, Simplify, UserRule, UserRules
@@ -72,7 +72,8 @@ def optimize(
     cpu, _ = read_choices(records, mod, targets[0])
     as_written = _reason_to_keep_graph(mod, targets) is not None
     mod = _optimize(mod, targets[0], cpu, backends, rules=rules, as_written=as_written)
-    return _run("Release", [ReleaseCustomized(targets[0])], mod)
+    gather = [GatherChannels(cpu.lanes)] if cpu and not as_written else []
+    return _run("Release", [*gather, ReleaseCustomized(targets[0])], mod)
 
 
 def build(
