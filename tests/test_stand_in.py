@@ -234,3 +234,13 @@ def test_a_vendor_can_put_the_pipeline_together_from_names():
     with target, tvm.transform.PassContext(opt_level=3):
         theirs = tvm.transform.Sequential([tvm.get_global_func(name)() for name in names])(mod)
     tvm.ir.assert_structural_equal(theirs, ours)
+
+
+def test_inputs_of_one_name_are_set_by_position():
+    first, second = (relay.var("x", shape=X.shape) for _ in range(2))
+    library = tvm_ext.build(relay.Function([first, second], first - second))
+    executor = graph_executor.GraphModule(library["default"](tvm.cpu()))
+    executor.set_input(0, X)
+    executor.set_input("x", 3 * X)
+    executor.run()
+    np.testing.assert_array_equal(executor.get_output(0).numpy(), X - 3 * X)

@@ -112,9 +112,14 @@ def describe(lowered: Lowered, plan: Plan, main: relay.Function) -> Description:
                 return replace(bare, body=variants[body, position], in_place=True)
         return replace(bare, body=body)
 
-    inputs = dict(
-        zip(lowered.input_names, map(tensor, program.inputs, program.inputs), strict=True)
-    )
+    # Relay's variables may share a name. As in TVM's executor, it then means the last of them.
+    last = {name: position for position, name in enumerate(lowered.input_names)}
+    inputs = {
+        name if last[name] == position else names.take(name): tensor(number, number)
+        for position, (name, number) in enumerate(
+            zip(lowered.input_names, program.inputs, strict=True)
+        )
+    }
     outputs = list(map(tensor, plan.outputs, program.outputs))
     for cache in caches_of(main):
         buffer, past = outputs[cache.output], inputs[cache.input]
