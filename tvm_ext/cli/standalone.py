@@ -38,7 +38,7 @@ from tvm_ext.report import Report
 from tvm_ext.runtime import Session
 from tvm_ext.support.compilers import find_compiler
 from tvm_ext.support.errors import Error
-from tvm_ext.support.heap import release_dead_weights
+from tvm_ext.support.heap import leave_no_holes, release_dead_weights
 from tvm_ext.support.target import resolve_target
 
 Inputs = Mapping[str, np.ndarray]
@@ -68,6 +68,7 @@ def compile_standalone(
             trials = _trials(mods, given, options)
             del mods  # the reference is about to load the weights again
             release_dead_weights(built.weight_bytes)
+            leave_no_holes()
             shared = _loadable(built, target, options.cc)
             usable = [name for name, tier in tiers.items() if not obstacle_to_target(tier)]
             runners = [partial(_run_once, shared, name) for name in usable]

@@ -4,6 +4,7 @@ import ctypes
 import gc
 
 _WORTH_RELEASING_BYTES = 16 << 20  # looking for cycles takes a tenth of a second
+_M_MMAP_THRESHOLD, _LARGE_BYTES = -3, 1 << 20
 
 
 def release_dead_weights(weight_bytes: int) -> None:
@@ -17,3 +18,9 @@ def release_dead_weights(weight_bytes: int) -> None:
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def leave_no_holes() -> None:
+    """From now on, glibc gives back each large block as it is freed. Only for a process of ours."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_MMAP_THRESHOLD, _LARGE_BYTES)
