@@ -1,5 +1,6 @@
 """Each notebook runs from top to bottom; its own assertions check the values."""
 
+import os
 import re
 
 import nbformat
@@ -10,8 +11,8 @@ from tutorials.store import NOTEBOOKS, executed
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
-def test_all_six_are_found():
-    assert len(NOTEBOOKS) == 6
+def test_all_seven_are_found():
+    assert len(NOTEBOOKS) == 7
 
 
 @each_notebook
@@ -37,4 +38,6 @@ def test_it_is_stored_as_one_clean_run(path):
 
 @each_notebook
 def test_it_runs(path):
+    if "hf_hub_download" in path.read_text() and not os.environ.get("TVM_EXT_TEST_EVERYTHING"):
+        pytest.skip("it downloads a model. Set TVM_EXT_TEST_EVERYTHING=1 to allow that.")
     assert any(cell.get("outputs") for cell in executed(path).cells)

@@ -1,0 +1,1 @@
+"""Libraries with free lengths, and text generation, against ONNX Runtime."""
