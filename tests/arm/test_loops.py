@@ -8,10 +8,11 @@ from tvm import relay
 import tvm_ext
 from tests.arm import layers
 from tests.arm.standalone import aarch64, armv7
-from tests.kernels.graphs import Maker
+from tests.kernels.graphs import Maker, select
 from tests.quantized.onnx_layers import Layers
 from tests.quantized.test_blocks import matmul
 from tests.support import module
+from tvm_ext.kernels.kernel import schedules_of
 
 LOOP = re.compile(r"(?m)^(\.LBB\w+):.*\n((?:(?!\.LBB).*\n)*?)\s+[bct][.\w]+\s.*\1$")
 SPILL = re.compile(r"stu?[rp]\s+q.*\[sp|vst.*\bsp\b|.*16-byte Spill")
@@ -60,3 +61,10 @@ def test_loops_are_mostly_products_and_do_not_spill(
     products, longest = max(counts)
     assert len(longest) < most_per_product * products
     assert not [line for count, loop in counts if count for line in loop if SPILL.match(line)]
+
+
+def test_small_images_keep_their_winograd_weights_stored():
+    make = Maker()
+    mod, seen = module(make.conv(make.input(1, 256, 7, 7), 256, 256, 3, padding=1)), []
+    select(mod, aarch64("cortex-a76").target, lambda kernel: seen.append(schedules_of(kernel)[0]))
+    assert [schedule.late for schedule in seen if schedule.winograd] == [0]

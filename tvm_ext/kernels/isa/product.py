@@ -77,6 +77,7 @@ class Product:
     has_risks: ClassVar[bool] = False  # whether `multiply_run` is exact for some weights only
     most_steps: ClassVar[int] = 0  # that its sums can hold, if they are narrower than int32
     skips_padding: ClassVar[bool] = False  # whether that is worth a tile's copy for each edge
+    broadcasts_freely: ClassVar[bool] = True  # an input from memory, as part of the instruction
     hides_weights: ClassVar[bool] = False  # from LLVM, which would hoist a short reduction's
     most_runs_per_line: ClassVar[float] = math.inf  # of a panel that is worth prefetching
 

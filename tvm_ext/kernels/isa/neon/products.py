@@ -65,6 +65,7 @@ class ElementCost(StepCost):
 class ByElement(Product):
     """fmla. A subclass with other instructions overrides `accumulate` or `add_step`."""
 
+    broadcasts_freely = False
     hides_weights = True
     most_runs_per_line = 6
     instructions_per_step: ClassVar[float] = 1  # for each sum

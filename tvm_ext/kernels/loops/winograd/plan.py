@@ -98,7 +98,7 @@ def at_points(c: Contraction, m: int) -> Contraction:
 def options(cpu: Cpu, plan: Plan) -> list[tuple[float, Schedule]]:
     """The schedules that fit, with their modelled cycles."""
     found = [option for form in plan.forms() for option in _in_bands(cpu, plan, form)]
-    if plan.contraction.product.data == "float32":
+    if plan.contraction.product.data == "float32" and plan.contraction.product.broadcasts_freely:
         found += [option for m in plan.sides for option in _in_registers(cpu, plan.contraction, m)]
     return found
 
