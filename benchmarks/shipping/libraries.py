@@ -52,7 +52,9 @@ class Subject:
                 for name, shape in some.items()
             ]
             command = ["compile", model_file(self.name), "-o", path, "--no-check", *shapes, *flags]
-            subprocess.check_call([sys.executable, "-m", "tvm_ext", *command], stdout=sys.stderr)
+            subprocess.check_call(
+                [sys.executable, "-m", "tvm_ext", *map(str, command)], stdout=sys.stderr
+            )
         return path
 
     def inputs(self, shapes: Shapes) -> Path:

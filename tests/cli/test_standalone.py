@@ -8,7 +8,8 @@ import pytest
 from tests.cli import models
 from tvm_ext.checking.comparison import assert_close
 from tvm_ext.checking.peers import run_onnx_runtime
-from tvm_ext.cli.library import Library, StandaloneLibrary
+from tvm_ext.cli.library import Library
+from tvm_ext.runtime import Session
 
 
 def test_compile_run_and_bench(cli, model):
@@ -30,8 +31,8 @@ def test_wrong_values_in_an_archive_leave_both_files_as_they_were(cli, monkeypat
     models.write_relay(Path("m.rly"))
     for name in ("m.a", "m.h"):
         Path(name).write_text("earlier")
-    run = StandaloneLibrary.run
-    monkeypatch.setattr(StandaloneLibrary, "run", lambda *given: [y + 1 for y in run(*given)])
+    run = Session.run
+    monkeypatch.setattr(Session, "run", lambda *given: {n: y + 1 for n, y in run(*given).items()})
 
     cli("compile", "m.rly", "-o", "m.a", "--standalone").fails_with("Nothing was written")
 
@@ -77,13 +78,13 @@ def test_listed_shapes_are_each_checked(cli):
 def test_each_instruction_set_that_runs_here_is_checked(cli, monkeypatch):
     models.write_relay(Path("m.rly"))
     cli("compile", "m.rly", "-o", "m.so", "--portable").fails_with("needs --standalone")
-    run = StandaloneLibrary.run
+    run = Session.run
 
-    def wrong_on_the_oldest(library, inputs):
-        is_oldest = library.session.instruction_set == library.session.instruction_sets[-1]
-        return [y + is_oldest for y in run(library, inputs)]
+    def wrong_on_the_oldest(session, inputs):
+        is_oldest = session.instruction_set == session.instruction_sets[-1]
+        return {name: y + is_oldest for name, y in run(session, inputs).items()}
 
     command = ("compile", "m.rly", "-o", "m.so", "--standalone", "--portable")
     assert "This CPU runs the code for" in cli(*command).out
-    monkeypatch.setattr(StandaloneLibrary, "run", wrong_on_the_oldest)
+    monkeypatch.setattr(Session, "run", wrong_on_the_oldest)
     cli(*command).fails_with("Nothing was written")

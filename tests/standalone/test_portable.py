@@ -1,6 +1,7 @@
 """Libraries with code for every x86-64 CPU."""
 
 import platform
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -39,7 +40,9 @@ def outputs_by_instruction_set(built, inputs):
             assert "this CPU lacks" in str(error)
         else:
             found[name] = list(session.run(inputs).values())
-    assert "sse4.2" in found and Session(built.library).instruction_set == next(iter(found))
+    is_later = "avx_vnni" in Path("/proc/cpuinfo").read_text()
+    best = next(name for name in found if name != "zen4" or not is_later)
+    assert "sse4.2" in found and Session(built.library).instruction_set == best
     return found
 
 
@@ -63,11 +66,29 @@ def test_float_weights_are_stored_once_and_read_at_every_width(tmp_path):
     built = tvm_ext.build_standalone(mod, tmp_path / "m.so", portable=True)
     widest = tvm_ext.build_standalone(mod, tmp_path / "one.so", "llvm -mcpu=x86-64-v4")
 
-    assert built.instruction_sets == ("avx512", "avx2", "sse4.2")
+    assert built.instruction_sets == ("zen4", "avx512", "avx2", "sse4.2")
     assert built.weight_bytes < 1.1 * widest.weight_bytes
     expected = evaluate(mod, inputs)
     for outputs in outputs_by_instruction_set(built, inputs).values():
         assert_close(expected, outputs, rtol=1e-4, atol=1e-4)
+
+
+def test_zen_4_makes_its_pairs_from_the_weights_that_all_read(tmp_path):
+    make = Maker()
+    weights = make.rng.normal(size=(200, 256)) * 10 ** make.rng.uniform(-2, 2, (200, 1))
+    weights[7] = 0
+    x = relay.var("x", shape=(100, 256))
+    inputs = {"x": make.rng.normal(size=(100, 256)).astype("float32")}
+
+    mod = module(relay.nn.dense(x, constant(weights, "float32")))
+    built = tvm_ext.build_standalone(mod, tmp_path / "m.so", portable=True)
+
+    assert built.weight_bytes < 1.1 * 4 * weights.size
+    found = outputs_by_instruction_set(built, inputs)
+    for [result] in found.values():
+        errors = abs(result - inputs["x"] @ weights.T)
+        assert (errors <= 1e-5 * abs(inputs["x"]) @ abs(weights.T)).all()
+    assert "zen4" not in found or not np.array_equal(found["zen4"], found["avx512"])
 
 
 def test_integers_are_exact_with_every_product(tmp_path):
@@ -78,7 +99,7 @@ def test_integers_are_exact_with_every_product(tmp_path):
     )
     built = tvm_ext.build_standalone(make.mod, tmp_path / "m.so", portable=True)
 
-    assert built.instruction_sets == ("avx512vnni", "avx512", "avxvnni", "avx2", "sse4.2")
+    assert built.instruction_sets[1:] == ("avx512vnni", "avx512", "avxvnni", "avx2", "sse4.2")
     assert built.weight_bytes < 1.5 * (76 * 32 * 3 + 100 * 130)
     for outputs in outputs_by_instruction_set(built, make.inputs).values():
         assert_close(make.expected, outputs, rtol=0, atol=0)

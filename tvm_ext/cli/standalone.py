@@ -1,5 +1,6 @@
 """`tvm-ext compile --standalone`, up to the check of the library's values."""
 
+import contextlib
 import itertools
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +22,6 @@ from tvm_ext.cli.building import (
     compiling,
     load_for,
     load_models,
-    obstacle_to_target,
 )
 from tvm_ext.cli.checking import Trials, check
 from tvm_ext.cli.compiled import Compiled, why_unchecked
@@ -70,7 +70,7 @@ def compile_standalone(
             release_dead_weights(built.weight_bytes)
             leave_no_holes()
             shared = _loadable(built, target, options.cc)
-            usable = [name for name, tier in tiers.items() if not obstacle_to_target(tier)]
+            usable = _usable(shared, built.instruction_sets)
             runners = [partial(_run_once, shared, name) for name in usable]
             verdict = check(runners, trials, options)
         if options.portable:
@@ -124,6 +124,15 @@ def _trials(mods: Sequence[tvm.IRModule], given: Inputs, options: Namespace) -> 
         flags = [name for name, _ in conditions_of(case["main"])]
         trials.append((Subject.of(case, partial(unoptimised, flags)), list(_feeds(case, given))))
     return trials
+
+
+def _usable(library: Path, instruction_sets: Sequence[str]) -> list[str]:
+    """By the library's own word. The last is known to run here."""
+    found = []
+    for name in instruction_sets[:-1]:
+        with contextlib.suppress(Error), Session(library, 1, instruction_set=name):
+            found.append(name)
+    return [*found, instruction_sets[-1]]
 
 
 def _run_once(library: Path, instruction_set: str, inputs: Inputs) -> list[np.ndarray]:

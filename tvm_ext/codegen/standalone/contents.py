@@ -16,6 +16,7 @@ _TENSOR_BYTES = 8 * (3 + MOST_AXES)  # a `tvm_ext_tensor`, at most
 class InstructionSet:
     name: str
     features: list[Feature]
+    unless: list[Feature]  # see `instruction_set` in c/program.h
     programs: list[Program]  # one for each case
 
 

@@ -1,5 +1,6 @@
 """The CPU extensions that compiled code may use, and where a CPU reports each."""
 
+from collections.abc import Container
 from typing import NamedTuple
 
 from tvm.target import Target, codegen
@@ -56,6 +57,9 @@ _FEATURES = {
 
 
 def needed_features(target: Target) -> list[Feature]:
-    used = set(map(str, codegen.llvm_get_cpu_features(target)))
+    return features_named(target, set(map(str, codegen.llvm_get_cpu_features(target))))
+
+
+def features_named(target: Target, names: Container[str]) -> list[Feature]:
     known = _FEATURES.get(architecture(triple(target)), [])
-    return [feature for feature in known if feature.name in used]
+    return [feature for feature in known if feature.name in names]

@@ -15,11 +15,12 @@ from tvm.target import Target
 from tvm_ext.codegen.description import Description
 from tvm_ext.codegen.standalone.cases import Case
 from tvm_ext.codegen.standalone.contents import Contents, InstructionSet
-from tvm_ext.codegen.standalone.features import needed_features
+from tvm_ext.codegen.standalone.features import features_named, needed_features
 from tvm_ext.codegen.standalone.footprint import Footprint, measure
 from tvm_ext.codegen.standalone.header import write_header
 from tvm_ext.codegen.standalone.kernels import Kernels, compile_kernels
 from tvm_ext.codegen.standalone.names import Names
+from tvm_ext.codegen.standalone.portable import passed_over_with
 from tvm_ext.codegen.standalone.ports import Port
 from tvm_ext.codegen.standalone.programs import require_standalone_regions, write_program
 from tvm_ext.codegen.standalone.source import write_source
@@ -79,7 +80,8 @@ class Writer:
 
     def add(self, program: Description, target: Target, instruction_set: str) -> None:
         require_standalone_regions(program)
-        fresh = InstructionSet(instruction_set, needed_features(target), [])
+        unless = features_named(target, [passed_over_with(instruction_set)])
+        fresh = InstructionSet(instruction_set, needed_features(target), unless, [])
         code = self._sets.setdefault(instruction_set, fresh)
         if len(self._sets) == 1:
             self._cases.append(Case.of(program))

@@ -16,10 +16,12 @@ class _Tier(NamedTuple):
     name: str
     cpu: str
     extensions: tuple[str, ...] = ()  # these help only with products of bytes
+    unless: str = ""  # an extension of later CPUs, which run this code but are better off without
 
 
 _TIERS = {  # the best first
     "x86_64": (
+        _Tier("zen4", "znver4", unless="avxvnni"),  # its adders share in matrix products
         _Tier("avx512vnni", "x86-64-v4", ("+avx512vnni",)),
         _Tier("avx512", "x86-64-v4"),
         _Tier("avxvnni", "x86-64-v3", ("+avxvnni",)),
@@ -52,6 +54,11 @@ def instruction_sets(
         for tier in tiers
         if has_bytes or not tier.extensions
     }
+
+
+def passed_over_with(name: str) -> str:
+    """The extension with which a CPU does not choose this instruction set by itself, or ""."""
+    return next((t.unless for tiers in _TIERS.values() for t in tiers if t.name == name), "")
 
 
 def _has_byte_weights(mod: tvm.IRModule) -> bool:

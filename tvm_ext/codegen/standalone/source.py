@@ -6,6 +6,7 @@ from tvm_ext.backends.ethos_u import driver
 from tvm_ext.codegen.standalone.c_text import braced, packaged, quoted
 from tvm_ext.codegen.standalone.cases import are_listed
 from tvm_ext.codegen.standalone.contents import Contents, InstructionSet
+from tvm_ext.codegen.standalone.features import Feature
 from tvm_ext.codegen.standalone.header import write_header
 from tvm_ext.codegen.standalone.ports import Port
 from tvm_ext.codegen.standalone.programs import NPU_CACHE
@@ -80,6 +81,10 @@ def _port(port: Port) -> str:
 
 
 def _code(code: InstructionSet) -> str:
-    features = [braced([quoted(name), *where]) for name, *where in code.features]
     programs = braced(program.function for program in code.programs)
-    return "\n  " + braced([f"(const struct feature[]){braced([*features, '{0}'])}", programs])
+    return "\n  " + braced([_features(code.features), _features(code.unless), programs])
+
+
+def _features(features: Sequence[Feature]) -> str:
+    rows = [braced([quoted(name), *where]) for name, *where in features]
+    return f"(const struct feature[]){braced([*rows, '{0}'])}"

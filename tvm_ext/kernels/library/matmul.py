@@ -129,6 +129,7 @@ class Matmul(ContractionKernel):
                 # Two threads that share a band both stage it.
                 stagings = bands + 0.5 * self.is_parallel * (most(c.batch) * bands % 2)
                 cycles += stagings * max(rows, c.lanes // 2) * pairs.row_cycles(cpu, c)
+                cycles += bands * pairs.band_cycles(c)
             else:
                 cycles *= 1.5 if self._rows_collide and tile.pixels >= _L1_WAYS else 1
             cycles += bands * c.widening(tile.vectors, band, room_bytes)[0]

@@ -9,6 +9,9 @@ New Algorithm for Inner Product" (1968).
 Adding an input to a weight is accurate only if both are about as large. So the weights are
 balanced when they are packed, and each row is scaled to a mean square of one. A band with a row
 that cannot be (zeros, infinities, NaN, the ends of the range) is multiplied plainly.
+
+A portable library shares its weights with CPUs that do not pair, so it keeps them as they are, and
+each panel is balanced as it is first used.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,7 +24,7 @@ from tvm_ext.ir.passes import is_disabled
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.code import Array
 from tvm_ext.kernels.emit.formula import Formula
-from tvm_ext.kernels.emit.indices import INDEX, Index, ceil_div, greatest, least
+from tvm_ext.kernels.emit.indices import INDEX, Index, as_expr, ceil_div, greatest, least
 from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import Value, convert, literal, parts, pick, resized, splat
@@ -35,6 +38,7 @@ from tvm_ext.kernels.loops.panel import UPPER_HALVES, Panel
 SWITCH = "PairedProducts"  # for `disabled_pass`
 _ENDING_CYCLES = 1.5  # for a vector of the result
 _ROW_CYCLES = 6
+_BALANCING_CYCLES = 2  # for a vector of weights
 _SIZES = 1e-12, 1e12  # of rows whose squares have neither lost bits nor overflowed
 _SCALABLE = ("float32", "float16", UPPER_HALVES)  # stored dtypes that a power of two keeps
 
@@ -90,6 +94,11 @@ def row_cycles(cpu: Cpu, c: Contraction) -> float:
     return _ROW_CYCLES + cpu.core.pairing.staging_cycles * c.chunks + _ENDING_CYCLES * c.vectors
 
 
+def band_cycles(c: Contraction) -> float:
+    """To balance the weights, where a band has to."""
+    return _BALANCING_CYCLES * c.steps * c.vectors if c.strip else 0
+
+
 def share(cpu: Cpu, c: Contraction) -> float:
     """Roughly, the time of a product in pairs over that of the plain one."""
     if not cpu.core.pairing or not product_for(cpu, c):
@@ -102,6 +111,11 @@ def size_bytes(c: Contraction, rows: int) -> int:
     return max(rows, c.lanes) * (c.pixel_bytes + 8)
 
 
+def _room_size(c: Contraction) -> int:
+    """The elements of a panel that is balanced at run time."""
+    return c.panel_start(c.product.widest) if c.strip and isinstance(c.product, _Paired) else 0
+
+
 def _firsts(c: Contraction, channels: int) -> np.ndarray:
     """The channels that are paired with the next one."""
     lane = np.arange(channels) % c.lanes
@@ -109,7 +123,10 @@ def _firsts(c: Contraction, channels: int) -> np.ndarray:
 
 
 def pack(c: Contraction, weights: np.ndarray, vectors: int) -> list[np.ndarray]:
-    """The balanced panels, and one array: channels' gains, outputs' gains and w0 w1, a bound."""
+    """The panels, and one array: channels' gains, outputs' gains and w0 w1, and a bound.
+
+    For strips, which are not balanced, the inverses of both kinds of gain follow.
+    """
     firsts, matrix = _firsts(c, c.depth), weights.reshape(len(weights), -1)[:, : c.depth]
     signs = np.ones(c.depth, "float32")
     signs[firsts[1::2]] = -1  # so that the x0 x1 of a row cancel instead of adding up
@@ -122,12 +139,10 @@ def pack(c: Contraction, weights: np.ndarray, vectors: int) -> list[np.ndarray]:
         -terms,
         [_SIZES[0] if found.is_even else np.inf],
     )
-    factors = np.concatenate([np.pad(part, (0, -len(part) % c.lanes)) for part in pieces])
-    whole = (
-        np.pad(found.matrix, [(0, 0), (0, -c.depth % c.lanes)])
-        if c.depth % c.lanes
-        else found.matrix
-    )
+    inverses = [1 / np.where(gains, gains, 1) for gains in pieces[:2]] if c.strip else []
+    factors = np.concatenate([np.pad(x, (0, -len(x) % c.lanes)) for x in (*pieces, *inverses)])
+    stored, missing = matrix if c.strip else found.matrix, -c.depth % c.lanes
+    whole = np.pad(stored, [(0, 0), (0, missing)]) if missing else stored
     return [*c.pack(whole, vectors), factors.astype("float32")]
 
 
@@ -141,6 +156,7 @@ class Pairs:
         self.staged = c.staging(code, 1, self.band)
         self.sizes, self.terms = (code.scratch("float32", self.band) for _ in range(2))
         self.odd_rows = code.variable(0)
+        self.room = code.scratch("float32", _room_size(c)) if c.strip else None
 
     def _factors(self, vector: Index) -> Value:
         lanes = self.contraction.lanes
@@ -196,6 +212,10 @@ class Pairs:
     ) -> Sums:  # fmt: skip
         """The tile at a row of the band, and at the panel that starts with vector `first`."""
         code, c, start = self.code, self.contraction, (0, 0, 0, row)
+        if self.room:
+            with code.when(as_expr(row).equal(0)):
+                self._balance(panel, self.room, first, tile[1])
+            panel = Panel(self.room, 0, panel.dtype, panel.width, lookahead=panel.lookahead)
         sums, may_pair = Sums(code, "float32", c.lanes, *tile), self.odd_rows.load(0).equal(0)
         with code.when(plainly or tir.Not(may_pair)):
             plain = replace(c, product=self.arguments.cpu.float_product())
@@ -211,6 +231,17 @@ class Pairs:
             bias = ending.start(first + vector)
             code.store(sums.registers, slot, total if bias is None else total + bias)
         return sums
+
+    def _balance(self, panel: Panel, room: Array, first: Index, vectors: int) -> None:
+        code, c = self.code, self.contraction
+        inverses = self.chunks + 2 * c.vectors + 1
+        for vector in code.loop(vectors, unroll=True):
+            by_output = code.hold(self._factors(inverses + self.chunks + first + vector))
+            for step in code.loop(c.steps):
+                by_channel = self.arguments.packed[-1].load(inverses * c.lanes + step)
+                weights = panel.load(step * panel.step_size(vectors), vector) * by_output
+                at = (step * vectors + vector) * c.lanes
+                code.store(room, at, weights * splat(by_channel, c.lanes))
 
     def _each(self, sums: Sums, by_row: Array, row: Index) -> Iterator[tuple[Index, Value, Index]]:
         """(slot, its row's value, vector) of each sum."""

@@ -25,6 +25,7 @@ static tvm_ext_status choose_code(const char *wish, const struct instruction_set
   for (int number = 0; model.instruction_sets[number]; number++) {
     if (wish && !same_text(wish, model.instruction_sets[number])) continue;
     *code = &instruction_sets[number];
+    if (!wish && (*code)->unless->name && cpu_has((*code)->unless)) continue;
     const struct feature *feature = (*code)->features;
     while (feature->name && cpu_has(feature)) feature++;
     if (!feature->name) return TVM_EXT_OK;

@@ -60,6 +60,7 @@ struct model_case {
 
 struct instruction_set {
   const struct feature *features; /* the last has no name */
+  const struct feature *unless;   /* a CPU with this one gets the code only if it is asked for */
   program *programs[CASES];
 };
 
