@@ -8,12 +8,14 @@ import pytest
 import tvm
 from tvm import relay, tir
 
+import tvm_ext
 from tests.codegen.building import PASSES, barrier, build, doubling_kernel, run_without_copies
 from tests.support import case_module, cases, module, run
 from tvm_ext.checking.inputs import random_inputs
 from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.ir.graph import TensorType
 from tvm_ext.ir.kernel_call import KernelCall
+from tvm_ext.support import findings
 
 
 def check_both_ways(built):
@@ -24,8 +26,11 @@ def check_both_ways(built):
 
 @pytest.mark.parametrize("case", cases("memory"))
 def test_case(case):
-    built = check_both_ways(build(case_module(case)))
-    assert len(built.kernel_names) <= case["expect"]["max_kernels"]
+    check_both_ways(build(mod := case_module(case)))
+    heard = {}
+    with findings.listening(heard.__setitem__):
+        tvm_ext.build(mod)
+    assert len(heard["kernels"]) <= case["expect"]["max_kernels"]
 
 
 def test_kernels_get_the_shared_addresses():

@@ -56,6 +56,13 @@ def max_pooled(image):
     return np.lib.stride_tricks.sliding_window_view(image, (2, 3), (2, 3)).max((-1, -2))
 
 
+@np.errstate(all="ignore")
+def log_softmax(rows, **_):
+    """As the standard defines it. On a row with an infinity, ONNX Runtime goes by dtype and CPU."""
+    shifted = rows - rows.max(1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+
+
 def exact_mean(rows, **_):
     """ONNX Runtime sums int64 as float64, and LiteRT lets the sum wrap."""
     if rows.dtype.kind == "f":

@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi import onnxruntime_pybind11_state as ort
 
 from tests.extremes.judging import Case, assert_right, each, folded, ours, share, tvms
-from tests.extremes.operands import exact_mean, max_pooled, operands
+from tests.extremes.operands import exact_mean, log_softmax, max_pooled, operands
 from tests.frontend.onnx_files import write
 from tvm_ext.checking.peers import run_onnx_runtime
 
@@ -42,7 +42,8 @@ CASES = [
     Case("ReduceMin(rows, last)", any_zero=True),
     *each("#(rows)", "ArgMax<axis=1> ArgMin<axis=1,select_last_index=1>", pinned=True),
     *each("#(rows)", "ArgMin<axis=1> ArgMax<axis=0,select_last_index=1>"),
-    *each("#(rows)", "Softmax LogSoftmax Hardmax"),
+    *each("#(rows)", "Softmax Hardmax"),
+    Case("LogSoftmax(rows)", numpy=log_softmax),
     *each("#", "CumSum(rows,axis) TopK(rows,three) TopK<largest=0>(rows,three)"),
     *each("#(image)", f"Average{POOL} GlobalAveragePool"),
     Case("GlobalMaxPool(image)", any_zero=True),

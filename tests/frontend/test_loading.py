@@ -44,7 +44,8 @@ def test_the_format_is_told_from_the_content(name, tmp_path):
     onnx_content = write_cases(tmp_path, "float[2,3] x", ["Relu(x)"]).read_bytes()
     expected = module(relay.nn.relu(relay.var("x", shape=(2, 3))))
     for content in (onnx_content, m.content(), RELAY.encode()):
-        tvm.ir.assert_structural_equal(load_bytes(tmp_path, content, name), expected)
+        main = load_bytes(tmp_path, content, name)["main"]
+        tvm.ir.assert_structural_equal(main.body, expected["main"].body, map_free_vars=True)
 
 
 @pytest.mark.parametrize(

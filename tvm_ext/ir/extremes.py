@@ -16,7 +16,7 @@ import tvm
 from tvm import relay
 
 from tvm_ext.ir.builder import Tensor, building, counting, elementwise, emit, emit_all, where
-from tvm_ext.ir.graph import DYNAMIC, Kind, Node
+from tvm_ext.ir.graph import Kind, Node
 from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.operators import NUMPY_DTYPES, RESHAPES, Family, named
 from tvm_ext.ir.operators.axes import reduced_axes
@@ -49,7 +49,10 @@ def _respelled(call: Node, inputs: list[relay.Expr]) -> relay.Expr | None:
         return None
     with building(call.expr.span):
         operands = list(map(Tensor.typed, inputs, types))
-        result = None if any(0 in x.dims for x in operands) else spelling(call, *operands)
+        # The VM has no shape functions for several of the operators below.
+        if any(0 in x.dims or x.is_dynamic for x in operands):
+            return None
+        result = spelling(call, *operands)
         if isinstance(result, list):
             return relay.Tuple([field.expr for field in result])
         return result and result.expr
@@ -195,7 +198,7 @@ def _odd_series(x: Tensor, elsewhere: Tensor, *coefficients: float) -> Tensor:
     square = x * x
     first, second, third = coefficients
     series = x * (((square * third + second) * square + first) * square + 1)
-    return where(abs(x) < np.finfo(x.dtype).eps ** 0.125, series, elsewhere)
+    return where(square < np.finfo(x.dtype).eps ** 0.25, series, elsewhere)
 
 
 @_spells("sinh", "cosh")
@@ -256,7 +259,7 @@ def _position(call: Node, x: Tensor) -> Tensor | None:
     As in ONNX Runtime, a NaN wins in first place and loses in any other.
     """
     axes = reduced_axes(call.attrs, x.rank)
-    if not axes or any(x.dims[axis] == DYNAMIC for axis in axes):
+    if not axes:
         return None
     extents = [extent if axis in axes else 1 for axis, extent in enumerate(x.dims)]
     count, keep = math.prod(extents), bool(call.attrs["keepdims"])
@@ -306,7 +309,7 @@ def _mean(call: Node, x: Tensor) -> Tensor | None:
     if "64" not in x.dtype:
         return _again(call, x.astype("int64")).astype(x.dtype)
     axes = reduced_axes(call.attrs, x.rank)
-    if not axes or any(x.dims[axis] == DYNAMIC for axis in axes):
+    if not axes:
         return None
     count = math.prod(x.dims[axis] for axis in axes)
     whole, rest = (
