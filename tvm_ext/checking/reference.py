@@ -28,6 +28,7 @@ from tvm_ext.support.errors import Error, summarize
 _ROUNDED_TOLERANCE = 5e-2
 # A tenth of what floats may differ by. It tips the ties that a sound build tips, as of an ArgMax.
 _NUDGE = 1e-4
+_NUDGE_ULPS = 4  # where rounding to 8 bits magnifies it: the error of a sum or a polynomial
 _UNOPTIMISED = "unoptimised TVM"
 Inputs = Mapping[str, np.ndarray]
 
@@ -117,9 +118,10 @@ class Reference:
     def _nudged(self) -> list[Outputs]:
         """The outputs where the inputs' last bits differ, which shows what rounding can do."""
         rng, nudged = np.random.default_rng(0), {}
+        least = 0 if self._subject.rounds_floats else _NUDGE
         for name, x in self._inputs.items():
             if x.dtype.kind == "f":
-                share = max(_NUDGE, float(np.finfo(x.dtype).eps))
+                share = max(least, _NUDGE_ULPS * float(np.finfo(x.dtype).eps))
                 nudged[name] = np.asarray(x * rng.uniform(1 - share, 1 + share, x.shape), x.dtype)
         if not nudged:
             return []
