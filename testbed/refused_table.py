@@ -24,6 +24,7 @@ _REASONS = {
 _REASON_OF = {op: reason for reason, ops in _REASONS.items() for op in ops.split()}
 NO_KERNEL = "LiteRT has no kernel for it either"
 _ONNX_MODES = {
+    "`AveragePool`": "a dilated partial window with `ceil_mode` and `count_include_pad`",
     "`BatchNormalization` before set 14": "the statistics that training saves",
     "`ConvTranspose`": "more than three spatial axes",
     "`DequantizePacked`": "blocks of other than 32 values, unless they are constant",

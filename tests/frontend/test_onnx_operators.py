@@ -75,6 +75,13 @@ def test_an_output_shape_that_no_input_reaches_is_refused(tmp_path):
         tvm_ext.load(path)
 
 
+def test_a_pool_on_which_the_runtime_and_the_standard_disagree_is_refused(tmp_path):
+    line = "AveragePool<kernel_shape=[5], strides=[3], dilations=[2], ceil_mode=1, "
+    path, _ = write_lines(tmp_path, [f"{line}count_include_pad=1>(x)"], {"x": floats(1, 1, 32)})
+    with pytest.raises(tvm_ext.Error, match="a dilated partial window"):
+        tvm_ext.load(path)
+
+
 def test_grid_sample(tmp_path):
     lines = [
         f'GridSample<mode="{mode}", padding_mode="{padding}", align_corners={aligned}>({operands})'

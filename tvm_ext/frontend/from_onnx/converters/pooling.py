@@ -13,6 +13,7 @@ from tvm_ext.frontend.from_onnx.node import Node, converts
 from tvm_ext.ir.builder import Tensor, elementwise, emit, where
 from tvm_ext.ir.sizes import is_free
 from tvm_ext.ir.windows import Axis, Window
+from tvm_ext.support.errors import Unsupported
 
 
 def _pool(kind: str, x: Tensor, window: Window, **attrs: bool) -> Tensor:
@@ -92,6 +93,10 @@ def average_pool(node: Node, x: Tensor) -> Tensor:
     counted = bool(node.get("count_include_pad"))
     pads = [(a.before, min(a.after, b.after)) for a, b in zip(window, stated, strict=True)]
     added = [a.after - after for a, (_, after) in zip(window, pads, strict=True)]
+    pairs = zip(window, added, strict=True)
+    if counted and node.get("ceil_mode") and any(more and a.dilation > 1 for a, more in pairs):
+        # ONNX Runtime and the standard's own test divide by different counts.
+        raise Unsupported("a dilated partial window with count_include_pad is not supported")
     # The stated pads count. The added ones do only in early versions, and without ceil_mode.
     if counted and any(added) and (node.get("ceil_mode") or node.version >= 19):
         x = arrays.pad(x, [(0, 0), (0, 0), *pads])
