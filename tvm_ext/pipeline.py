@@ -20,7 +20,7 @@ from tvm_ext.customization import ReleaseCustomized, is_graph_tuned, keep_custom
 from tvm_ext.ir.cases import split_cases
 from tvm_ext.ir.depth import require_compilable_depth, require_rewritable_depth
 from tvm_ext.ir.extremes import keep_extremes
-from tvm_ext.ir.graph import weight_bytes
+from tvm_ext.ir.graph import new_weight_bytes
 from tvm_ext.ir.modules import Arrays, as_module, bind
 from tvm_ext.ir.passes import PREFIX, graphs_of
 from tvm_ext.ir.static import (
@@ -124,10 +124,12 @@ def build(
     graphs = graphs_of(mod)  # while they are held, the checks and the next pass need not read them
     cpu, tuned = read_choices(records, mod, target)
     kept = _reason_to_keep_graph(mod, targets)
+    reason = reason_for_stock_build(target, cpu is not None, executor, runtime, kept)
     mod = _optimize(
-        mod, target, cpu, backends, mod_name, rules, as_written=bool(kept), keep_weights=True
-    )
-    graphs = graphs_of(mod)
+        mod, target, cpu, backends, mod_name, rules, as_written=bool(kept),
+        keep_weights=True, late_weights=not reason and _only_kernels_see(cpu),
+    )  # fmt: skip
+    made_bytes = new_weight_bytes(graphs, graphs := graphs_of(mod))
     require_compilable_depth(mod)
     obstacle = obstacle_to_graph_executor(mod)
     if obstacle and executor.name == "graph":
@@ -143,8 +145,9 @@ def build(
         "memory_limit_bytes": memory_limit_bytes,
     }
     with explained(f"cannot compile for {target}", "Check that TVM supports the operator there."):
-        if reason := reason_for_stock_build(target, cpu is not None, executor, runtime, kept):
-            mod = mod if kept else keep_extremes(mod)  # while the user's operators are hidden
+        if reason:
+            # While the user's operators are hidden. A device may lack int64 and reinterpret.
+            mod = keep_extremes(mod) if not kept and target.kind.name in ("llvm", "c") else mod
             return build_with_stock(
                 _run("Release", [ReleaseCustomized(target)], mod),
                 targets,
@@ -155,9 +158,9 @@ def build(
                 **options,
             )
         assert cpu is not None
-        release_dead_weights(size := weight_bytes(graphs))
+        release_dead_weights(made_bytes)
         mod, graphs = _run("Kernels", [SelectKernels(cpu, tuned.choose)], mod), []
-        release_dead_weights(size)
+        release_dead_weights(made_bytes)
         return compile_library(mod, target, source=source, params=params, **options)
 
 
@@ -198,8 +201,12 @@ def build_standalone(
     def described(mod: tvm.IRModule, target: Target) -> Description:
         cpu, tuned = read_choices(records, mod, target)
         cpu = replace(cpu, portable=portable) if cpu else CortexM.of(target)
-        mod = _optimize(mod, target, cpu, backends, writer.names.model, rules, keep_weights=True)
         graphs = graphs_of(mod)
+        mod = _optimize(
+            mod, target, cpu, backends, writer.names.model, rules,
+            keep_weights=True, late_weights=_only_kernels_see(cpu),
+        )  # fmt: skip
+        made_bytes = new_weight_bytes(graphs, graphs := graphs_of(mod))
         require_compilable_depth(mod)
         require_fixed_windows(mod)
         if obstacle := obstacle_to_planning(mod):
@@ -207,10 +214,10 @@ def build_standalone(
                 f"a standalone library cannot run this module: {obstacle}. Fix its shapes, or "
                 "bound its free dimensions with --up-to (up_to= in tvm_ext.load)."
             )
-        release_dead_weights(size := weight_bytes(graphs))
+        release_dead_weights(made_bytes)
         passes = [GrowInPlace(), SelectKernels(cpu, tuned.choose, packings)] if cpu else []
         mod, graphs = _run("Kernels", passes, mod), []
-        release_dead_weights(size)
+        release_dead_weights(made_bytes)
         return describe_module(mod, target, memory_limit_bytes, plans_npu=True)
 
     with writing_standalone(path, resolved, cases, name=name, cc=cc) as writer:
@@ -273,6 +280,12 @@ def _reason_to_keep_graph(mod: tvm.IRModule, targets: Sequence[Target]) -> str |
     return "the records of AutoTVM's graph tuner" if is_graph_tuned() else None
 
 
+def _only_kernels_see(cpu: Cpu | None) -> bool:
+    """Whether `SelectKernels` will get the packed module, and nobody else."""
+    is_watched = len(tvm.transform.PassContext.current().instruments)
+    return cpu is not None and not is_watched and stock.is_enabled(SelectKernels(cpu))
+
+
 def _optimize(
     mod: tvm.IRModule,
     target: Target,
@@ -283,6 +296,7 @@ def _optimize(
     *,
     as_written: bool = False,
     keep_weights: bool = False,
+    late_weights: bool = False,
 ) -> tvm.IRModule:
     backends = [backends] if isinstance(backends, str) else backends
     yours, simplify = UserRules(rules), Simplify(keep_weights=keep_weights)
@@ -301,7 +315,7 @@ def _optimize(
     stages += [keep(records=not as_written), LowerQuantized()]
     if not as_written:
         stages += [keep_hooked, simplify]
-        stages += [PackLayouts(cpu.lanes), simplify] if cpu else []
+        stages += [PackLayouts(cpu.lanes, late_weights=late_weights), simplify] if cpu else []
     with target:  # back ends compile their host code for it
         return _run("Optimize", stages, mod)
 

@@ -10,6 +10,7 @@ from tvm import relay
 from tvm_ext.ir.graph import Graph, Node, TensorType, constant
 from tvm_ext.ir.index_map import View
 from tvm_ext.ir.kernel_call import OP, KernelCall, left_to_tvm
+from tvm_ext.ir.late_weights import with_packed_weight
 from tvm_ext.ir.mutator import Mutator
 from tvm_ext.ir.passes import graph_pass
 from tvm_ext.kernels.arguments import Arguments
@@ -84,7 +85,7 @@ class _Selection(Mutator[relay.Expr]):
     def rebuild(self, node: Node, inputs: list[relay.Expr]) -> relay.Expr:
         fused = self.assigned[node]
         if isinstance(fused, str):
-            kept = node.with_inputs(inputs)
+            kept = with_packed_weight(node, inputs)
             if node.op is None or node.op == OP:
                 return kept
             return left_to_tvm(kept, fused if fused.startswith(node.op) else f"{node.op}: {fused}")

@@ -1,6 +1,7 @@
 """Every kind of convolution as TVM's two packed ones, with the weights rearranged once."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from tvm import relay
 
 from tvm_ext.ir.builder import Tensor, emit
 from tvm_ext.ir.convolutions import Convolution, Image, read_convolution
+from tvm_ext.ir.graph import Kind
 from tvm_ext.ir.layouts import Layout, Piece
 from tvm_ext.ir.quantization import BYTE_DTYPES
 from tvm_ext.ir.sizes import is_free
@@ -36,6 +38,7 @@ class Packable:
 
     op: Operation
     found: Convolution
+    may_be_late: bool = False  # see ir/late_weights.py
 
     @staticmethod
     def read(op: Operation) -> "Packable | None":
@@ -87,6 +90,9 @@ class Packable:
                 y = self._transposed(image, kernel, block, physical)
             elif len(found.window) == 3:
                 y = self._by_planes(image, kernel, written).reshape(*physical)
+            elif self._is_late(image.shape[4], written):
+                layout, window = found.weight.layout, found.window
+                y = self._call(image, weight.tensor, layout, window, physical[1], written)
             else:
                 # A depthwise weight may come as (channels, multiplier, height, width).
                 per_group = found.data.channels // found.groups
@@ -95,6 +101,15 @@ class Packable:
             return Emitted(y, 0 if x.with_finite_padding() is x else None)
 
         return Variant((data, *(value.plain for value in op.operands[1:]), result), write, cost)
+
+    def _is_late(self, input_block: int, block: int) -> bool:
+        """Whether the weight is a constant of floats, whose packed form is only another order."""
+        found, source = self.found, self.op.node.inputs[1]
+        is_ordinary = len(found.window) == 2 and found.groups == 1 and found.is_regular
+        fits = input_block == block and not any(n % block for n in found.weight.extents[:2])
+        is_float = {port.dtype for port in self.op.ports} == {"float32"}
+        is_constant = source.kind is Kind.CONSTANT
+        return self.may_be_late and is_ordinary and fits and is_float and is_constant
 
     def _in_working_dtype(
         self, image: Tensor, kernel: Tensor, quantization: tuple[Placed, ...]
@@ -130,20 +145,28 @@ class Packable:
         pieces = (*map(Piece, range(4)), Piece(1, input_block), Piece(0, block))
         layout = Layout(pieces, "OIHW")
         weight = Placed(kernel, kernel.shape, Layout.plain(4)).to(layout).tensor
+        result = self._call(
+            image, weight, layout.spell("OIHW"), window, weight.shape[0], block, groups, make
+        )
+        return result.resize([result.shape[0], blocks, *result.shape[2:]])
+
+    def _call(
+        self, image: Tensor, weight: Tensor, kernel_layout: str, window: Window, blocks: int,
+        block: int, groups: int = 1, make: Callable = relay.nn.contrib_conv2d_nchwc,
+    ) -> Tensor:  # fmt: skip
         call = make(
             image.expr,
             weight.expr,
             **window.attrs("kernel_size"),
             groups=groups,
-            channels=weight.shape[0] * block,
+            channels=blocks * block,
             data_layout=f"NCHW{image.shape[4]}c",
-            kernel_layout=layout.spell("OIHW"),
+            kernel_layout=kernel_layout,
             out_layout=f"NCHW{block}c",
             out_dtype=self.op.results[0].dtype,
         )
-        shape = (image.shape[0], weight.shape[0], *(axis.outputs for axis in window), block)
-        result = Tensor(self.op.spanned(call), shape, self.op.results[0].dtype)
-        return result.resize([shape[0], blocks, *shape[2:]])
+        shape = (image.shape[0], blocks, *(axis.outputs for axis in window), block)
+        return Tensor(self.op.spanned(call), shape, self.op.results[0].dtype)
 
     def _by_planes(self, image: Tensor, kernel: Tensor, block: int) -> Tensor:
         """In two dimensions: each plane is an image, whose channels are all the planes under it."""

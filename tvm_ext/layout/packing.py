@@ -15,7 +15,7 @@ from tvm_ext.layout.variants import RULES, Variant
 from tvm_ext.support.errors import Error
 
 
-def PackLayouts(block: int) -> tvm.transform.Pass:
+def PackLayouts(block: int, *, late_weights: bool = False) -> tvm.transform.Pass:
     """Run all convolutions in NCHW{block}c, and choose the other layouts around them.
 
     conv2d(x, w) -> layout_transform(contrib_conv2d_NCHWc(reshape(x), packed w))
@@ -24,15 +24,16 @@ def PackLayouts(block: int) -> tvm.transform.Pass:
     """
     if not isinstance(block, int) or block < 2:
         raise Error(f"cannot pack channels in blocks of {block!r}. Give the target's vector lanes.")
-    return graph_pass("PackLayouts", lambda graph: pack(graph, block))
+    return graph_pass("PackLayouts", lambda graph: pack(graph, block, late_weights=late_weights))
 
 
-def pack(graph: Graph, block: int) -> relay.Expr:
+def pack(graph: Graph, block: int, *, late_weights: bool = False) -> relay.Expr:
     if not graph.calls(*CONVOLUTIONS):
         return graph.result.expr
     flow = Dataflow(graph)
     varying = (op for op in flow.operations if not op.is_constant)
-    convolutions = {op: found for op in varying if (found := Packable.read(op))}
+    packable = filter(None, map(Packable.read, varying))
+    convolutions = {c.op: replace(c, may_be_late=late_weights) for c in packable}
     following = followers(flow, convolutions)
     thin = (c for c in convolutions.values() if c.gains_from_thin_result(block))
     blocks = {block, *(c.found.result.channels for c in thin)}

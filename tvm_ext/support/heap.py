@@ -13,9 +13,8 @@ def release_dead_weights(weight_bytes: int) -> None:
     The nodes of a `Graph` refer to each other, so their constants live until Python looks for
     cycles. And glibc cannot put an aligned array into the hole that one of the same size left.
     """
-    if weight_bytes < _WORTH_RELEASING_BYTES:
-        return
-    gc.collect()
+    if weight_bytes >= _WORTH_RELEASING_BYTES:
+        gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -15,6 +15,7 @@ from tvm_ext.ir.convolutions import (
 )
 from tvm_ext.ir.graph import Kind, Node
 from tvm_ext.ir.index_map import Broadcasting, Moves, Run, Slicing, Transposing
+from tvm_ext.ir.late_weights import late_weight
 from tvm_ext.ir.layouts import Layout, Piece
 from tvm_ext.ir.quantization import BYTE_DTYPES
 from tvm_ext.ir.resizes import Resize, read_resize
@@ -122,8 +123,12 @@ def _convolution(node: Node, convolution: Convolution, cpu: Cpu) -> Group:
     _require_our_types(node)
     if convolution.is_transposed or len(window) != 2:
         raise Declined(f"{node.op} has no kernel of ours")
-    shape, (blocks, *_, weight_block, _) = (source.shape for source in node.inputs[:2])
-    packed = node.inputs[1].value if _has_weights(node) else None
+    shape, weight_layout = node.inputs[0].shape, convolution.weight.layout
+    if (packed := late_weight(node)) is not None:
+        weight_layout = f"OIHW{packed.shape[-2]}i{packed.shape[-1]}o"
+    elif _has_weights(node):
+        packed = node.inputs[1].value
+    blocks, *_, weight_block, _ = (node.inputs[1] if packed is None else packed).shape
     if is_free(*node.inputs[1].shape):
         raise Declined("its weights have a free dimension")
     is_plain = (
@@ -131,7 +136,7 @@ def _convolution(node: Node, convolution: Convolution, cpu: Cpu) -> Group:
     )
     narrow = min(node.shape[-1], lanes) if is_plain else lanes  # the result's block
     wanted = f"NCHW{shape[-1]}c", f"OIHW{weight_block}i{narrow}o", f"NCHW{narrow}c"
-    if (convolution.data.layout, convolution.weight.layout, convolution.result.layout) != wanted:
+    if (convolution.data.layout, weight_layout, convolution.result.layout) != wanted:
         raise Declined(f"its channels are not packed in blocks of {lanes}")
     batch, chunks, rows, columns, block = shape
     vectors, channels = node.tensor.shape[1], convolution.weight.channels
