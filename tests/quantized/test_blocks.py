@@ -66,7 +66,7 @@ def test_reordered_groups_and_fractional_zero_points(tmp_path):
 def test_weights_and_tables_stay_packed_and_are_stored_once(tmp_path):
     m = Layers(3)
     rows, ids = m.input(m.floats(2, 256)), m.input(np.array([[0, 79], [-2, 33]]))
-    matmul(m, rows, 256, 80, level=4)
+    matmul(m, rows, 256, 80)
     tied = m.op("Reshape", "w0", np.array([80, 128]))
     m.outputs.append(m.op(GATHER + "<block_size=32>", tied, ids, "w1"))
     table = (m.levels("int8", 80, 64) >> 4).astype(INT4)
