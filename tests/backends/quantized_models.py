@@ -142,6 +142,29 @@ def random_network(seed, dtype, layers=10):
     return network.finished()
 
 
+def rare_operators():
+    """The rest of Vela's list for the U85. LiteRT lacks some of them for int8."""
+    m = Network(0, "int8")
+    x = m.last
+    shape, grid = m.shape(x), m.grid_of(x)
+
+    def declared(name, inputs, dtype="int8", options=None, shape=shape, **fields):
+        result = m.op(name, inputs, dtype, grid if dtype == "int8" else None, options, **fields)
+        m.graph.tensors[result].shape = shape
+        return result
+
+    less, other, more = (
+        declared(name, [x, m.values(shape, grid)], "bool")
+        for name in ("LESS", "NOT_EQUAL", "GREATER_EQUAL")
+    )
+    mask = declared("LOGICAL_OR", [declared("LOGICAL_AND", [less, other], "bool"), more], "bool")
+    for name in ("REDUCE_ALL", "REDUCE_ANY"):
+        declared(name, [mask, m.const([3])], "bool", "Reducer", shape[:3])
+    quotient = declared("DIV", [declared("NEG", [x]), m.const([50], "int8", grid)], options="Div")
+    declared("CAST", [declared("SCATTER_ND", [m.const([[0]]), quotient, m.const(shape)])], "int32")
+    return m.finished()
+
+
 def _window(m):
     stride, activation = m.pick(1, 1, 1, 2), m.pick(0, RELU, RELU6)
     return {"strideW": stride, "strideH": stride, "fusedActivationFunction": activation}

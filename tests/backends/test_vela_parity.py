@@ -8,7 +8,13 @@ from tvm import relay
 import tvm_ext
 from testbed import vela_parity
 from tests.backends.networks import needs_vela
-from tests.backends.quantized_models import LAYERS, chain, random_network, side_by_side
+from tests.backends.quantized_models import (
+    LAYERS,
+    chain,
+    random_network,
+    rare_operators,
+    side_by_side,
+)
 from tests.frontend.tflite_files import spanning_inputs
 from tests.support import calls, run, shared
 from tvm_ext import backends
@@ -16,6 +22,7 @@ from tvm_ext.backends.ethos_u import review, vela
 from tvm_ext.backends.ethos_u.system import System
 from tvm_ext.checking.comparison import assert_close
 from tvm_ext.checking.peers import run_litert
+from tvm_ext.checking.unoptimised import evaluate
 from tvm_ext.ir.graph import Graph, constant, with_body
 from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.passes import typed
@@ -81,6 +88,16 @@ def test_random_models_are_as_whole_and_as_cheap_as_velas(seed, dtype, backend, 
 )
 def test_trained_models_are_as_whole_and_as_cheap_as_velas(name, backend):
     assert len(assert_parity(shared(f"models/{name}.tflite"), backend)) == 1
+
+
+def test_the_rest_of_velas_list_is_one_region_with_the_hosts_values(tmp_path):
+    network = rare_operators()
+    (region,) = assert_parity(path := network.save(tmp_path), "ethos-u85-256")
+    assert len(region.operators) == len(network.graph.operators)
+    mod, _ = tvm_ext.load(path)
+    inputs = spanning_inputs(mod, np.random.default_rng(0))
+    got = run(tvm_ext.build(mod, backends=["ethos-u85-256"]), inputs)
+    assert_close(evaluate(mod, inputs), got, rtol=0, atol=0)
 
 
 def test_an_lstm_is_one_operator_of_a_region():

@@ -85,14 +85,21 @@ def test_a_float_model(tmp_path):
     build(shared("models/tiny_resnet_f32.tflite"), tmp_path).run_like_litert(tolerance=1e-4)
 
 
+DIRTY_AND_UNALIGNED = """
+#include <string.h>
+#include "model.h"
+void *model_default_arena(void) {
+  static char mine[MODEL_ARENA_BYTES(1) + 1];
+  return (char *)memset(mine, 0xA5, sizeof mine) + 1;
+}
+"""
+
+
 def test_a_users_arena_takes_the_place_of_the_librarys(tmp_path):
     x = relay.var("x", shape=(4096,))
     mod = module(relay.exp(x) / relay.sum(relay.exp(x) + x))
     used = tvm_ext.build_standalone(mod, tmp_path / "model.a", M4.target)
-    (tmp_path / "mine.c").write_text(
-        '#include "model.h"\n'
-        "void *model_default_arena(void) { static char a[MODEL_ARENA_BYTES(1) + 1]; return a + 1; }"
-    )
+    (tmp_path / "mine.c").write_text(DIRTY_AND_UNALIGNED)
     values = np.linspace(-1, 1, 4096, dtype="float32")
     (got,) = firmware.run(M4, tmp_path, [values], None, "mine.c").arrays([values])
     np.testing.assert_allclose(got, np.exp(values) / (np.exp(values) + values).sum(), rtol=1e-4)

@@ -87,6 +87,10 @@ def _constant(node: Node, constants: dict[te.Tensor, tvm.nd.NDArray]) -> te.Tens
     if not node.shape:
         scalar = tir.const(node.value.item(), node.tensor.dtype)
         return te.compute((), lambda: scalar, tag=tvm.topi.tag.BROADCAST)
+    if node.tensor.dtype == "bool":  # TIR can hold no constant of these
+        levels = te.placeholder(node.shape, "int8")
+        constants[levels] = tvm.nd.array(node.value.astype("int8"))
+        return tvm.topi.cast(levels, "bool")
     tensor = _placeholder(node.expr.checked_type)
     constants[tensor] = node.expr.data
     return tensor
