@@ -32,5 +32,8 @@ def test_most_scales_have_a_plane_that_is_exact():
     assert found >= 15
 
 
-def test_halves_that_round_away_from_zero_have_none():
-    assert as_plane(addition((0.5, 0.5), (0, 0, 0)), *PAIRS, (0.5, 0.5)) is None
+def test_one_result_off_the_plane_is_enough_to_decline():
+    added = addition((0.7, 0.4), (3, -9, 5))
+    bump = Tensor.of((PAIRS[0].array == 17) & (PAIRS[1].array == -40), "int8")
+    assert as_plane(added, *PAIRS, (0.7, 0.4)) is not None
+    assert as_plane(lambda a, b: added(a, b) + bump, *PAIRS, (0.7, 0.4)) is None

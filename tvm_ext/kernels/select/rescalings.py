@@ -69,7 +69,7 @@ def in_floats(
             continue
         x = step("cast", "float32", moved[found.step.arguments[0]])
         high, low, offset = (given(values, found.view) for values in factors[:3])
-        if not np.array_equal(*factors[2:]):
+        if not np.array_equal(factors[2], factors[3]):
             is_negative = step("less", "bool", x, given(np.zeros(1, "float32")))
             offset = step("where", "float32", is_negative, given(factors[3], found.view), offset)
         result = step(FLOOR, "int32", x, high, low, offset)
@@ -164,7 +164,7 @@ class _Reader:
         if first is None or nudge is None or mantissa is None:
             return None
         x = self._uncast(widened)
-        signed, mask = self._sign(sign) if sign is not None else (x, None)
+        signed, mask = (None if sign is None else self._sign(sign)) or (x, None)
         aligned = self._aligned(mantissa, nudge, first, second, mask)
         if aligned is None or signed != x or "int" not in self.steps[x].dtype:
             return None
