@@ -146,8 +146,9 @@ def build(
     }
     with explained(f"cannot compile for {target}", "Check that TVM supports the operator there."):
         if reason:
-            # While the user's operators are hidden. A device may lack int64 and reinterpret.
-            mod = keep_extremes(mod) if not kept and target.kind.name in ("llvm", "c") else mod
+            is_on_cpu = targets[0].kind.name in ("llvm", "c")  # a device may lack int64
+            # While the user's operators are hidden.
+            mod = keep_extremes(mod) if is_on_cpu and not kept else mod
             return build_with_stock(
                 _run("Release", [ReleaseCustomized(target)], mod),
                 targets,

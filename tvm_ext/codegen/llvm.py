@@ -102,10 +102,10 @@ def _module(
             tir.transform.LowerIntrin(),
         ):
             mod = lowering(mod)
-    functions = {
-        name: function.with_body(_without_value_lets(function.body))
-        for name, function in mod.functions.items()
-    }
+    functions = dict(mod.functions.items())
+    for name, function in functions.items():
+        if not (statement := _without_value_lets(function.body)).same_as(function.body):
+            functions[name] = function.with_body(statement)  # which walks all of it
     for body in bodies:
         for caller in callers(body):
             functions[tvm.ir.GlobalVar(caller.attrs["global_symbol"])] = caller

@@ -87,7 +87,7 @@ class Kernel(abc.ABC):
         """The formula that is evaluated exactly once per result element, just before its store."""
         return None
 
-    @property
+    @functools.cached_property
     def is_parallel(self) -> bool:
         return self.cycles >= PARALLEL_CYCLES
 
@@ -102,6 +102,7 @@ def schedules_of(kernel: Kernel) -> tuple[Schedule, ...]:
     return tuple(dict.fromkeys(kernel.schedules()))
 
 
+@functools.lru_cache(maxsize=1024)
 def imbalance(tasks: int) -> float:
     """The factor lost when two or four threads share this many equal tasks, softened."""
     if is_free(tasks):

@@ -73,17 +73,17 @@ class Contraction:
     narrow: str = ""  # the dtype of the weights in the library, unless it is the product's
     strip: int = 0  # vectors that lie together in the library; 0 if those of a tile do
 
-    @property
+    @cached_property
     def padded_inner(self) -> int:
         return ceil_div(self.inner, self.product.depth) * self.product.depth
 
-    @property
+    @cached_property
     def depth(self) -> int:
         """The channels that are summed at each tap, with the padding that the instruction needs."""
         whole, rest = divmod(self.channels, self.inner)
         return whole * self.padded_inner + ceil_div(rest, self.product.depth) * self.product.depth
 
-    @property
+    @cached_property
     def steps(self) -> int:
         return self.window.taps * self.depth // self.product.depth
 
@@ -101,7 +101,7 @@ class Contraction:
     def cycles(self) -> float:
         return most(self.window.pixels) * self.vectors * (self.steps / 2 + 2)
 
-    @property
+    @cached_property
     def weight_bytes(self) -> int:
         return self.panel_start(self.vectors) * np.dtype(self.stored).itemsize
 
@@ -109,7 +109,7 @@ class Contraction:
     def stored(self) -> str:
         return self.narrow or self.product.weight
 
-    @property
+    @cached_property
     def pixel_bytes(self) -> int:
         return self.chunks * self.padded_inner * np.dtype(self.product.data).itemsize
 

@@ -1,15 +1,18 @@
 """What moving data between caches costs a kernel that sweeps panels of weights over bands."""
 
+import functools
+
 from tvm_ext.kernels.emit.indices import ceil_div
 from tvm_ext.kernels.isa.cpu import KIB, Cpu
 
 L1_BYTES = 24 * KIB  # of the cache, what a panel of weights can keep
 
 
-def band_sizes(total: int) -> list[int]:
+@functools.lru_cache(maxsize=1024)
+def band_sizes(total: int) -> tuple[int, ...]:
     """Sizes that cut `total` into about equal bands."""
     counts = [*range(1, 9), 12, 14, 16, 24, 28, 32, 56, 64, *(2**n for n in range(7, 24))]
-    return sorted({ceil_div(total, count) for count in counts})
+    return tuple(sorted({ceil_div(total, count) for count in counts}))
 
 
 def memory_cycles(
