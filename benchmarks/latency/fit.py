@@ -45,6 +45,7 @@ _FITTED = (
     ("transform_cycles",),
     ("pairing", "staging_cycles"),
 )
+_REPEATS, _NOTABLE = 3, 0.97
 _FACTORS = 2, 2, 1.4  # by which a constant may change, in each sweep over them
 _LEAST_GAIN = 0.002  # less is noise, and leaves a constant as it was
 
@@ -73,8 +74,11 @@ def _measure(mod: tvm.IRModule, cpu: Cpu, count: int) -> Times:
             chosen = others[: count // 2] + random.Random(0).sample(
                 rest, min(len(rest), count // 2)
             )
-            trials = trials_of(worker, task, chosen, str(resolve_target(None)))
-            ratios = {task.untuned: 1.0} | {trial.schedule: trial.ratio for trial in trials}
+            for _ in range(_REPEATS):  # a winner must win again, since all are measured against it
+                task.learn(trials_of(worker, task, chosen, str(resolve_target(None))))
+                chosen = [s for s in chosen if task.space.results.ratio(s) < _NOTABLE]
+            found = task.space.results
+            ratios = {task.untuned: 1.0} | {s: found.ratio(s) for s in found.ratios}
             times[task.name] = {s: ratio / min(ratios.values()) for s, ratio in ratios.items()}
     return times
 
