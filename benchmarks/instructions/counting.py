@@ -15,7 +15,6 @@ from benchmarks.instructions import peer_system, pricing, shares
 from benchmarks.instructions.cores import Core
 from benchmarks.instructions.tracing import Block, build_plugin, trace
 from testbed import arm
-from tvm_ext.checking.comparison import largest_error
 from tvm_ext.checking.inputs import random_inputs
 from tvm_ext.checking.peers import run_peer
 from tvm_ext.support.errors import explained
@@ -37,11 +36,15 @@ class Subject:
     mod: tvm.IRModule
     params: dict[str, np.ndarray]
     inputs: dict[str, np.ndarray]
+    expected: list[np.ndarray]  # from its own runtime's plainest kernels
 
     @staticmethod
     def load(path: Path, shapes: Mapping[str, Sequence[int]]) -> "Subject":
         mod, params = tvm_ext.load(path, shapes=shapes or None)
-        return Subject(path.resolve(), mod, params, random_inputs(mod, as_indices=True))
+        inputs = random_inputs(mod, as_indices=True)
+        with explained(f"{path}: its own runtime fails on it", "Choose another model."):
+            _, expected = run_peer(path, inputs)
+        return Subject(path.resolve(), mod, params, inputs, expected)
 
 
 class Counter:
@@ -57,10 +60,8 @@ class Counter:
         path = self.cache / _digest(beside.with_name(name).read_bytes(), str(arm.RUNTIME).encode())
         return path if path.exists() else build(path)
 
-    def ours(self, subject: Subject, core: Core) -> tuple[Count, float]:
-        """The count, and how far the emulated outputs are from the model's reference."""
-        with explained(f"{subject.path}: its own runtime fails on it", "Choose another model."):
-            _, expected = run_peer(subject.path, subject.inputs)
+    def ours(self, subject: Subject, core: Core) -> tuple[Count, list[np.ndarray]]:
+        """The count, and the emulated outputs."""
         with tvm.transform.PassContext(opt_level=3):
             built = tvm_ext.build(subject.mod, arm.target_of(core.name), params=subject.params)
         with tempfile.TemporaryDirectory() as name:
@@ -76,8 +77,7 @@ class Counter:
                 system=arm.SYSTEM,
                 environment=_ONE_THREAD,
             )
-            error = largest_error(expected, arm.read_outputs(folder, expected))
-            return self._count(blocks, core, folder), error
+            return self._count(blocks, core, folder), arm.read_outputs(folder, subject.expected)
 
     def peer(self, subject: Subject, core: Core, *, again: bool = False) -> Count:
         """Counts repeat, so each is kept for its file, inputs' shapes, core and peer's version."""

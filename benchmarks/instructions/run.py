@@ -4,14 +4,18 @@ import argparse
 import sys
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.instructions.cores import CORES
 from benchmarks.instructions.counting import Count, Counter, Subject
-from benchmarks.models.catalogue import CACHE, INT8, MODELS, obtain
+from benchmarks.latency.run import ERROR_BOUND, LOSS_BOUND
+from benchmarks.models.catalogue import CACHE, INT8, MODELS, QUANTIZED, Model, obtain
 from testbed import arm
 from tvm_ext import Error
+from tvm_ext.checking.comparison import largest_error
+from tvm_ext.checking.peers import run_peer
 
 _DEFAULT_MODELS = ["tflm_mobilenet_v2_int8", "tiny_resnet_int8", "tiny_vww_f32"]
-_ERROR_BOUND = 1e-3  # for floats; int8 has to be exact
 _HEADING = """\
 | Model | Core | tvm_ext, millions | Peer, millions | Instructions ÷ peer | Modelled cycles ÷ peer | Error |
 |---|---|--:|--:|--:|--:|--:|"""  # noqa: E501
@@ -24,6 +28,17 @@ def _row(model: str, core: str, ours: Count, peer: Count, error: float) -> str:
     return (
         f"| {' | '.join([model, core, *counts, ratio, cycles, f'{error:.0e}' if error else '0'])} |"
     )
+
+
+def _is_right(
+    model: Model | None, subject: Subject, outputs: list[np.ndarray], error: float
+) -> bool:
+    """By the latency benchmark's bounds."""
+    if model and model.group == QUANTIZED:
+        _, (real, *_) = run_peer(MODELS[model.original].path, subject.inputs)
+        ours, peer = (abs(arrays[0] - real).mean() for arrays in (outputs, subject.expected))
+        return ours <= LOSS_BOUND * peer
+    return error <= (0 if model and model.group == INT8 else ERROR_BOUND)
 
 
 def _shape(text: str) -> tuple[str, list[int]]:
@@ -67,12 +82,12 @@ def main() -> None:
             continue
         path, shapes = (model.path, model.shapes) if model else (Path(name), dict(options.shape))
         subject = Subject.load(path, shapes)
-        exact = model is not None and model.group == INT8
         for core in map(CORES.__getitem__, options.cores):
-            ours, error = counter.ours(subject, core)
+            ours, outputs = counter.ours(subject, core)
+            error = largest_error(subject.expected, outputs)
             peer = counter.peer(subject, core, again=options.recount)
             print(_row(subject.path.stem, core.name, ours, peer, error), flush=True)
-            if not error <= (0 if exact else _ERROR_BOUND):
+            if not _is_right(model, subject, outputs, error):
                 wrong.append(f"{name} ({core.name})")
     if wrong:
         sys.exit(f"wrong values: {', '.join(wrong)}")
