@@ -62,7 +62,7 @@ def build_for_contract(folder, target=None, **options):
     """The two libraries that contract.c links with. The second sorts too."""
     tvm_ext.build_standalone(network(), folder / "libnet.a", target, **options)
     sorting = module(relay.sort(relay.var("x", shape=(2,))))
-    tvm_ext.build_standalone(sorting, folder / "other.a", target, **options)
+    tvm_ext.build_standalone(sorting, folder / "other.a", target, cc=options.get("cc"))
 
 
 def link_contract(folder, *compiler):

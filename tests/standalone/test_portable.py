@@ -16,6 +16,7 @@ from tests.standalone.support import (
     assert_prints_the_scores,
     build_for_contract,
     link_contract,
+    link_on_files,
     output_of,
     require,
 )
@@ -150,11 +151,11 @@ def test_a_cpu_that_is_too_old_gets_an_error(contract):
     assert "this CPU lacks sse4.2" in said and "--target for this CPU" in said
 
 
-def test_a_library_for_one_cpu_gives_an_error_on_another(built, tmp_path):
+def test_a_library_for_one_cpu_gives_an_error_on_another(tmp_path):
     require("qemu-x86_64")
-    build_for_contract(tmp_path, "llvm -mcpu=haswell")
-    command = ("qemu-x86_64", "-cpu", "SandyBridge", link_contract(tmp_path, "gcc"), "--once")
-    said = output_of(*command, status=1)
+    mod = module(Maker().input(2))
+    library = tvm_ext.build_standalone(mod, tmp_path / "model.so", "llvm -mcpu=haswell").library
+    said = output_of("qemu-x86_64", "-cpu", "SandyBridge", link_on_files("gcc", library), status=1)
     assert "this CPU lacks avx2, which the library's code for haswell needs" in said
     assert "--portable" in said
 

@@ -45,7 +45,7 @@ def find_compiler(
             if found := shutil.which(f"{prefix}-{driver}"):
                 return [found]
     if "musl" in machine:
-        package = f' (pip install ziglang, then --cc "python -m ziglang cc -target {debian}")'
+        package = " (on Debian, musl-dev for that architecture, as in apt install musl-dev:arm64)"
     elif is_bare:
         package = " (apt install gcc-arm-none-eabi libnewlib-arm-none-eabi)"
     else:
