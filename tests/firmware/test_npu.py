@@ -10,7 +10,7 @@ import tvm_ext
 from testbed import firmware
 from testbed.firmware import M55, Npu
 from tests.backends.networks import needs_vela
-from tests.backends.quantized_models import Network, chain, random_network
+from tests.backends.quantized_models import Network, chain, random_network, side_by_side
 from tests.firmware.support import build
 from tests.support import shared
 from tvm_ext import backends
@@ -77,6 +77,15 @@ def test_random_models(seed, dtype, backend, tmp_path):
     assert npu.calls
     if backend == DEDICATED:
         assert any(call.bases[2][1] and call.bases[2][0] != call.bases[1][0] for call in npu.calls)
+
+
+def test_a_result_and_its_reshape_are_one_output_of_the_npu(tmp_path):
+    network = side_by_side(0, "int8", ["RESHAPE", "SQUEEZE", "SIN of floats"])
+    network.last = network.earlier[2]
+    network.add("GATHER")
+    built = build(network.finished().save(tmp_path), tmp_path, backend="ethos-u")
+    run_in_its_sections(built)
+    assert [port.index for port in built.regions[0].outputs] == [0, 0, 0]
 
 
 def test_a_region_with_more_tensors_than_the_npu_has_bases(tmp_path):

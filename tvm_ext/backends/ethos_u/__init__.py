@@ -93,8 +93,8 @@ def compile_region(region: relay.Function) -> npu_files.NpuRegion:
         memory_mode=system.memory_mode,
         vela_version=vela.version(),
         operators=tuple(operator.name for operator in model.operators),
-        inputs=tuple(_port(tensor, input_names) for tensor in model.inputs),
-        outputs=tuple(_port(tensor, output_names) for tensor in model.outputs),
+        inputs=tuple(_port(x, x, input_names) for x in model.inputs),
+        outputs=tuple(_port(*pair, output_names) for pair in model.results),
         cycles=compiled.cycles,
         sram_bytes=compiled.sram_bytes,
         flash_bytes=compiled.flash_bytes,
@@ -108,9 +108,9 @@ def compile_region(region: relay.Function) -> npu_files.NpuRegion:
     return result
 
 
-def _port(tensor: Tensor, names: list[str]) -> npu_files.Port:
+def _port(tensor: Tensor, holder: Tensor, names: list[str]) -> npu_files.Port:
     scale, zero_points = tensor.quantization.scales[0], np.ravel(tensor.quantization.zero_point)
-    index = names.index(tensor.name)
+    index = names.index(holder.name)
     return npu_files.Port(
-        tensor.name, index, tensor.shape, scale, int(zero_points[0]), tensor.dtype
+        holder.name, index, tensor.shape, scale, int(zero_points[0]), tensor.dtype
     )

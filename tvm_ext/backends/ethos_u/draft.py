@@ -12,6 +12,8 @@ import numpy as np
 from tvm_ext.backends.ethos_u.model import Model, Operator, SharedScale, Tensor
 from tvm_ext.ir.source_layers import Quantization
 
+_RESHAPES = "RESHAPE", "SQUEEZE", "EXPAND_DIMS"
+
 
 class Draft:
     def __init__(self) -> None:
@@ -67,10 +69,22 @@ class Draft:
 
     def finished(self, inputs: list[Tensor], outputs: list[Tensor]) -> Model:
         """Without the operators that no output needs."""
+        results, aliases = outputs, self._aliases(outputs)
+        outputs = [x for x in results if x not in aliases]
         needed: set[Tensor | None] = set(outputs)
         kept = []
         for operator in reversed(self.operators):
             if not needed.isdisjoint(operator.outputs):
                 needed.update(operator.inputs)
                 kept.append(operator)
-        return Model(inputs, outputs, kept[::-1], self.refusals)
+        held = [(x, aliases.get(x, x)) for x in results]
+        return Model(inputs, outputs, kept[::-1], self.refusals, held)
+
+    def _aliases(self, outputs: list[Tensor]) -> dict[Tensor, Tensor]:
+        """Each output that only reshapes another, with that one. The NPU would copy it."""
+        origins: dict[Tensor, Tensor] = {}
+        for operator in self.operators:
+            x, y = operator.inputs[0], operator.outputs[0]
+            if operator.name in _RESHAPES and x and (x in origins or x in outputs):
+                origins[y] = origins.get(x, x)
+        return origins

@@ -103,6 +103,8 @@ class Model:
     outputs: list[Tensor] = field(default_factory=list)
     operators: list[Operator] = field(default_factory=list)
     refusals: dict[int, str] = field(default_factory=dict)  # what TFLite cannot say, by call
+    # Of a region: each of its results, and the output that has its bytes.
+    results: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
     @staticmethod
     def simplest() -> "Model":
