@@ -9,6 +9,8 @@ from tvm import relay
 from tests.support import module
 from tests.tuning.networks import TARGET, convolution, dense, tasks, weights
 from tvm_ext.kernels.kernel import Kernel
+from tvm_ext.kernels.library.lookup import Lookup
+from tvm_ext.kernels.library.resize import Resampling
 from tvm_ext.kernels.loops.contraction import ContractionKernel
 from tvm_ext.support.target import resolve_target
 from tvm_ext.tuning.kernel_job import Timing, time_schedules
@@ -60,6 +62,7 @@ def test_every_kernel_with_a_choice_can_be_tuned():
     found = [task for network in NETWORKS.values() for task in tasks(network())]
     kinds = [*Kernel.__subclasses__(), *ContractionKernel.__subclasses__()]
     with_choices = {kind for kind in kinds if "schedules" in vars(kind)}
+    with_choices -= {Lookup, Resampling}  # have one schedule at most
     assert {type(task.problem.kernel) for task in found} == with_choices
 
     search = Search([task.space for task in found])
