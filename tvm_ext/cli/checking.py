@@ -19,8 +19,10 @@ def check(runners: Sequence[Runner], trials: Iterable[Trials], options: Namespac
     peer, errors, name, obstacle, spread = Peer(options.model, options.signature), [], "", "", 0.0
     for subject, feeds in trials:
         tunings: Sequence[int | None] = (*TUNINGS, None)
+        # All before the reference loads the weights, so that the two are not in memory together.
+        pending = [[run(inputs) for run in runners] for inputs in feeds]
         for inputs in feeds:
-            results = [run(inputs) for run in runners]
+            results = pending.pop(0)
             try:
                 reference = Reference(subject, peer, inputs, tunings)
             except Error as refusal:
