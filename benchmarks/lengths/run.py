@@ -1,6 +1,5 @@
 """python -m benchmarks.lengths.run [minilm] [whisper] [smollm2]: tables for docs/lengths.md.
 
-Set OPENBLAS_NUM_THREADS=1, or the memory bandwidth is that of all cores.
 One thread. The engines take turns in one process, and a figure is the median over the rounds.
 """
 
@@ -9,7 +8,6 @@ import os
 import statistics
 import tempfile
 import time
-import timeit
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -17,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.lengths import generation, models
+from benchmarks.lengths import bandwidth, generation, models
 from benchmarks.lengths.generation import Engine, Generated
 from tvm_ext.runtime import Session
 
@@ -127,23 +125,16 @@ def smollm2(folder: Path, rounds: int) -> None:
     prompt = np.random.default_rng(0).integers(100, 40000, 128).tolist()
     steps = generate(model, built, partial(generation.smollm2, prompt=prompt, count=17), rounds)
     size_bytes = built.library.stat().st_size
-    reading = reading_seconds(size_bytes)
+    speed = bandwidth.bytes_per_second(size_bytes)
     row("SmolLM2-135M", "128-token prompt, ms", "Ratio", "A token, ms", "Ratio", "Of bandwidth")
     times = {name: np.array([each[0], np.median(each[1:])]) for name, each in steps.items()}
     for name, (prompt_seconds, step) in times.items():
         ratios = times[name] / times[_PEER]
         read = model.stat().st_size if name == _PEER else size_bytes
-        share = f"{read / size_bytes * reading / step:.0%}"
+        share = f"{read / step / speed:.0%}"
         row(name, 1e3 * prompt_seconds, ratios[0], 1e3 * step, ratios[1], share)
-    print(f"One thread reads memory at {size_bytes / reading / 1e9:.1f} GB/s.")
+    print(f"One thread reads memory at {speed / 1e9:.1f} GB/s.")
     sizes(built)
-
-
-def reading_seconds(size_bytes: int) -> float:
-    """The least that NumPy needs to read this much, in one stream or in several."""
-    memory = np.ones((size_bytes // 2**16, 2**14), "float32")
-    jobs: list[Callable[[], object]] = [memory.max, partial(np.dot, memory, memory[0])]
-    return min(min(timeit.repeat(job, number=1, repeat=20)) for job in jobs)
 
 
 def main() -> None:
