@@ -1,7 +1,7 @@
 /* What the header promises, held against the network of support.py, built as "net" and "other".
  * Linked with --wrap for malloc, calloc and mmap. It prints the instruction set and the scores. */
 
-#define _GNU_SOURCE
+#define _GNU_SOURCE 1
 #include <fenv.h>
 #include <pthread.h>
 #include <stdio.h>
