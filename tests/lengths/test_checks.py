@@ -8,7 +8,7 @@ from tests.frontend.onnx_files import floats, write
 from tests.lengths import decoder
 from tvm_ext.checking.lengths import inputs_at_several_lengths
 from tvm_ext.checking.peers import Peer
-from tvm_ext.cli import standalone
+from tvm_ext.cli import checking, standalone
 from tvm_ext.cli.arguments import parse
 from tvm_ext.cli.commands import compile as compile_command
 from tvm_ext.cli.terminal import Terminal
@@ -33,6 +33,12 @@ def test_the_smallest_and_each_bound_are_among_the_lengths(tmp_path):
     assert lengths == [(2, 5, 34), (1, 1, 0), (1, 1, 1), (2, 12, 48), (2, 24, 36)]
 
 
+def test_tokens_are_not_emptied_to_reach_the_bound_of_a_cache(tmp_path):
+    mod, _ = tvm_ext.load(decoder.decoder(tmp_path), up_to={"batch": 1, "new": 60, "past": 60})
+    counts = [inputs["input_ids"].size for inputs in inputs_at_several_lengths(mod, {})]
+    assert counts[-2:] == [1, 59]
+
+
 def test_given_arrays_come_first_and_lend_their_values_to_other_lengths(tmp_path):
     given = {"input_ids": np.array([[7, 8, 9]]), "attention_mask": np.ones((1, 10), "int64")}
     feeds, lengths = lengths_checked(tmp_path, given)
@@ -46,7 +52,8 @@ def compile_branches(folder, *flags):
     compile_command.run(parse([*map(str, command), *flags]), Terminal())
 
 
-def test_each_branch_is_checked(tmp_path, capsys):
+def test_each_branch_is_checked(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(checking, "_LARGE_BYTES", 100)  # some outputs then wait in a file
     compile_branches(tmp_path)
     assert "Checked against ONNX Runtime at 7 shapes: equal values." in capsys.readouterr().out
 

@@ -89,15 +89,14 @@ def _nearest(lengths: Lengths, needs: list[int]) -> Lengths | None:
     def shortfall(changed: Lengths) -> int:
         return sum(max(-substituted(size, lengths | changed), 0) for size in needs)
 
-    for symbol in lengths:
-        for end in (1, 0, most(symbol.size)):
-            near, far = lengths[symbol], end
-            if (least := shortfall({symbol: far})) >= shortfall({}):
-                continue
-            while abs(far - near) > 1:
-                middle = (near + far) // 2
-                near, far = (
-                    (near, middle) if shortfall({symbol: middle}) <= least else (middle, far)
-                )
-            lengths[symbol] = far
+    # No dimension is emptied while another can give way.
+    moves = [(symbol, end) for end in (1, 0) for symbol in lengths]
+    for symbol, far in moves + [(symbol, most(symbol.size)) for symbol in lengths]:
+        near = lengths[symbol]
+        if (least := shortfall({symbol: far})) >= shortfall({}):
+            continue
+        while abs(far - near) > 1:
+            middle = (near + far) // 2
+            near, far = (near, middle) if shortfall({symbol: middle}) <= least else (middle, far)
+        lengths[symbol] = far
     return None if shortfall({}) else lengths

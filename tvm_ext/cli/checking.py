@@ -1,5 +1,6 @@
 """Comparing a library's values with a reference."""
 
+import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -12,6 +13,7 @@ from tvm_ext.support.errors import Error
 
 Runner = Callable[[Mapping[str, np.ndarray]], list[np.ndarray]]
 Trials = tuple[Subject, Sequence[Mapping[str, np.ndarray]]]  # a module, and inputs for it
+_LARGE_BYTES = 16 << 20
 
 
 def check(runners: Sequence[Runner], trials: Iterable[Trials], options: Namespace) -> str:
@@ -20,7 +22,7 @@ def check(runners: Sequence[Runner], trials: Iterable[Trials], options: Namespac
     for subject, feeds in trials:
         tunings: Sequence[int | None] = (*TUNINGS, None)
         # All before the reference loads the weights, so that the two are not in memory together.
-        pending = [[run(inputs) for run in runners] for inputs in feeds]
+        pending = [[[*map(_set_aside, run(inputs))] for run in runners] for inputs in feeds]
         for inputs in feeds:
             results = pending.pop(0)
             try:
@@ -50,3 +52,13 @@ def check(runners: Sequence[Runner], trials: Iterable[Trials], options: Namespac
     noise = f", where it differs from itself by {spread:.1e}" * bool(spread)
     rest = f" Others were not checked: {obstacle}" * bool(obstacle)
     return f"Checked against {name}{shapes}: {gist}{noise}.{rest}"
+
+
+def _set_aside(output: np.ndarray) -> np.ndarray:
+    """A large output waits in a file while the reference runs."""
+    if output.nbytes < _LARGE_BYTES:
+        return output
+    with tempfile.TemporaryFile() as file:
+        file.write(np.ascontiguousarray(output).data)
+        file.flush()
+        return np.asarray(np.memmap(file, output.dtype, "r", shape=output.shape))
