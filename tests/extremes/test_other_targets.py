@@ -1,4 +1,4 @@
-"""The respelled operators also compile where stock TVM's do: to C, and on dynamic shapes."""
+"""The respelled operators compile quietly, and where stock TVM's do: to C, and for the VM."""
 
 import numpy as np
 import tvm
@@ -41,3 +41,12 @@ def test_dynamic_shapes_keep_tvms_operators():
     (got,) = evaluate(module(relay.max(relay.tanh(x), 1)), {"x": X[2:]})
 
     np.testing.assert_allclose(got, np.tanh(X[2:]).max(1), 1e-5)
+
+
+def test_a_high_power_builds_without_a_log(capfd):
+    mod = module(relay.power(relay.var("x", shape=(3,)), relay.const(4.5)))
+
+    (got,) = run_library(tvm_ext.build(mod), {"x": abs(X[2])})
+
+    np.testing.assert_allclose(got, abs(X[2]) ** 4.5, 1e-5)
+    assert capfd.readouterr().err == ""

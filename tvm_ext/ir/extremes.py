@@ -173,6 +173,12 @@ def _product(call: Node, a: Tensor, b: Tensor) -> Tensor | None:
     return _from_memory(str(call.op), a, b) if is_inexact or 0 in map(_number, (a, b)) else None
 
 
+@_spells("power")
+def _power(_: Node, x: Tensor, exponent: Tensor) -> Tensor | None:
+    """TVM logs a warning about GPUs for each exponent from 3 on that it can see."""
+    return _from_memory("power", x, exponent) if (_number(exponent) or 0) >= 3 else None
+
+
 @_spells("nn.leaky_relu")
 def _leaky_relu(call: Node, x: Tensor) -> Tensor | None:
     return None if call.attrs["alpha"] else where(x > 0, x, _from_memory("multiply", x, x.like(0)))
