@@ -94,7 +94,7 @@ def model(folder, cases, inputs):
         **{name: np.asarray(value).astype(dtype) for name, value in numbers.items()},
         **{"last": [-1], "axis": 1, "three": [3], "truth": np.arange(len(inputs["x"])) % 2 == 0},
         **{"each": each_row, "own": each_row.repeat(len(each_row), 1)},
-        **{"pads": [0, 1, 2, 0], "twice": np.float32([2, 2])},
+        **{"pads": [0, 1, 1, 0], "twice": np.float32([2, 2])},
     )
 
 
