@@ -44,6 +44,8 @@ def _scatter(node: Node, rows: Tensor, positions: Tensor, updates: Tensor) -> Te
     updates, positions = updates.reshape(positions.size, *rows.shape[1:]), positions.reshape(1, -1)
     if node.get("reduction") != "mean":
         mode = node.choice("reduction", _COMBINATIONS, "none")
+        if rows.dtype == "bool" and mode == "add":  # TVM's sum of one bit wraps
+            mode = "max"
         return emit(relay.scatter_nd, rows, positions, updates, mode)
     ones = (arrays.broadcast(Tensor.of(1, "int64"), y.shape[:1]) for y in (rows, updates))
     counts = _added(positions, *ones).along(0, rows)
