@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from tvm import relay
 
+import tvm_ext
 from tests.kernels.graphs import HOST, TARGETS, Checked, Maker, kinds, select
-from tests.support import calls, module
+from tests.support import calls, module, run
 from tvm_ext.ir.graph import Graph, Kind, constant
 from tvm_ext.kernels.kernel import schedules_of
 from tvm_ext.kernels.loops import toom_cook
@@ -244,3 +245,11 @@ def test_volumes_run_plane_by_plane(seed):
     )
     selected = Checked([x, channels_last]).on(TARGETS[seed])
     assert not calls(selected, "nn.conv3d", "nn.contrib_conv2d_NCHWc")
+
+
+def test_a_window_of_padding_alone_is_the_lowest_finite_number():
+    x = np.full((1, HOST.lanes, 2, 2), -np.inf, "float32")
+    packed = relay.layout_transform(relay.var("x", shape=x.shape), "NCHW", f"NCHW{HOST.lanes}c")
+    pool = relay.nn.max_pool2d(packed, 2, 2, padding=(2, 0, 0, 0), layout=f"NCHW{HOST.lanes}c")
+    (result,) = run(tvm_ext.build(module(pool)), {"x": x})
+    assert result[0, 0, :, 0, 0].tolist() == [np.finfo("float32").min, -np.inf]

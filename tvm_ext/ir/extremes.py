@@ -253,8 +253,8 @@ def _infinity(x: Tensor) -> int:
 @_spells("max", "min", *(pool for pool in named(Family.POOL) if "max" in pool))
 def _search(call: Node, x: Tensor) -> Tensor:
     found = _again(call, _keys(x, -1 if call.op == "min" else 1, zeros_tie=False))
-    if call.op != "min":  # a window of padding alone is minus infinity
-        found = elementwise("maximum", found, ~_infinity(x))
+    if "pool" in str(call.op):  # as in TVM, a window of padding alone is the lowest finite number
+        found = where(found < ~_infinity(x), found.like(~_infinity(x) + 1), found)
     return emit(relay.reinterpret, _mirrored(found), x.dtype)
 
 

@@ -20,7 +20,7 @@ from tvm_ext.ir.layouts import Layout, Piece
 from tvm_ext.ir.quantization import BYTE_DTYPES
 from tvm_ext.ir.resizes import Resize, read_resize
 from tvm_ext.ir.sizes import is_free
-from tvm_ext.ir.windows import Window
+from tvm_ext.ir.windows import Axis, Window
 from tvm_ext.kernels.emit.indices import ceil_div
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.loops.contraction import Contraction
@@ -176,13 +176,15 @@ def _convolution(node: Node, convolution: Convolution, cpu: Cpu) -> Group:
 
 
 def _pool(node: Node, pool: Pool, lanes: int) -> Group:
-    if pool.is_average or node.tensor.dtype not in BYTE_DTYPES or not _always_sees_data(pool):
+    if pool.is_average or node.tensor.dtype not in BYTE_DTYPES:
         _require_our_types(node)
     if len(pool.window) != 2:
         raise Declined(f"{node.op} has no kernel of ours")
     if {pool.data.layout, pool.result.layout} != {f"NCHW{lanes}c"}:
         raise Declined(f"its channels are not packed in blocks of {lanes}")
     if not pool.is_average:
+        if not all(map(_always_sees_data, pool.window)):
+            raise Declined("some of its windows hold only padding")
         return Windowed(node, None, "max_pool", pool.window)
     if any(axis.dilation != 1 for axis in pool.window):
         raise Declined("it averages a dilated window")
@@ -193,12 +195,9 @@ def _pool(node: Node, pool: Pool, lanes: int) -> Group:
     return Windowed(node, None, "avg_pool", pool.window, (rows, columns))
 
 
-def _always_sees_data(pool: Pool) -> bool:
-    """Bytes are pooled as floats, and could not hold the infinity of a window of padding."""
-    return all(
-        a.size and a.dilation == 1 and a.before < a.taps and a.source(a.outputs - 1) < a.size
-        for a in pool.window
-    )
+def _always_sees_data(axis: Axis) -> bool:
+    sources = axis.source(np.arange(axis.outputs)[:, None], np.arange(axis.taps))
+    return bool(((sources >= 0) & (sources < axis.size)).any(axis=1).all())
 
 
 def factor_moves(node: Node, matrices: MatrixProduct, position: int, *, depth_last: bool) -> Moves:
