@@ -223,7 +223,8 @@ def test_a_vendor_can_put_the_pipeline_together_from_names():
             seen.append(str(info.name))
 
     mod, target = network(), tvm.target.Target("llvm -mcpu=haswell")
-    with tvm.transform.PassContext(opt_level=3, instruments=[Names()]):
+    not_in_build = ["tvm_ext.transform.GatherChannels"]
+    with tvm.transform.PassContext(3, disabled_pass=not_in_build, instruments=[Names()]):
         ours = tvm_ext.optimize(mod, target)
     names = [name for name in seen if name.rpartition(".")[2] in transform.__all__]
     prefix = "tvm_ext.transform."

@@ -16,6 +16,7 @@ from tvm_ext.ir.passes import (
     with_functions,
 )
 from tvm_ext.simplify import arithmetic, chains, identities, inference, pointwise, scales, tuples
+from tvm_ext.simplify.dilation import DilateInsteadOfBatching
 from tvm_ext.simplify.engine import Rewrites
 from tvm_ext.simplify.inlining import flatten
 from tvm_ext.simplify.user_rules import UserRule, UserRules
@@ -71,7 +72,9 @@ def PrepareInference() -> tvm.transform.Pass:
 
 def FoldScales() -> tvm.transform.Pass:
     """Move constant scales, shifts and zero padding into convolutions and dense layers."""
-    return _pass("FoldScales", Rewrites(rules=(*scales.RULES, *pointwise.RULES)).run)
+    return _pass(
+        "FoldScales", Rewrites(rules=(*scales.RULES, *pointwise.RULES, DilateInsteadOfBatching)).run
+    )
 
 
 def _with_rules(name: str, rules: Rules, ours: _Run, **options: int) -> tvm.transform.Pass:
