@@ -118,9 +118,12 @@ def test_blocks_of_a_few_bits_are_stored_once(tmp_path):
     built = tvm_ext.build_standalone(tvm_ext.load(path)[0], tmp_path / "m.so", portable=True)
 
     assert built.weight_bytes < 1.1 * path.stat().st_size
-    expected = run_onnx_runtime(path, m.inputs)
-    for outputs in outputs_by_instruction_set(built, m.inputs).values():
-        assert_close(expected, outputs, rtol=1e-4, atol=1e-3)
+    first, *others = outputs_by_instruction_set(built, m.inputs).values()
+    for outputs in others:
+        assert_close(first, outputs, rtol=1e-4, atol=1e-3)
+    # The plain reference does not round the data to bytes, as accuracy level 4 does.
+    for expected, found in zip(run_onnx_runtime(path, m.inputs), first, strict=True):
+        np.testing.assert_allclose(found, expected, atol=0.02 * np.abs(expected).max())
 
 
 @pytest.fixture(scope="module")

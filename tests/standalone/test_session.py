@@ -146,9 +146,9 @@ session = Session({str(built.library)!r}, threads=3)
 run = lambda: session.run({{{IMAGE!r}: numpy.ones((1, 3, 24, 24), "f4")}})[{SCORES!r}].tobytes()
 first, child = run(), os.fork()
 assert run() == first
-print(len(os.listdir("/proc/self/task")), flush=True)
+os.write(1, b"%d " % len(os.listdir("/proc/self/task")))
 session.close()
 assert not child or os.waitpid(child, 0)[1] == 0
 """
     alone = {**os.environ, "PYTHONPATH": str(tmp_path), "OPENBLAS_NUM_THREADS": "1"}
-    assert output_of(sys.executable, "-S", "-c", program, env=alone, cwd=tmp_path) == "3\n3\n"
+    assert output_of(sys.executable, "-S", "-c", program, env=alone, cwd=tmp_path) == "3 3 "
