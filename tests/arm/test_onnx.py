@@ -16,7 +16,14 @@ from tvm_ext.checking.peers import run_onnx_runtime
 @pytest.mark.parametrize("machine", [aarch64("neoverse-v1"), armv7("cortex-a7")], ids=["64", "32"])
 def test_quantized_layers(machine, tmp_path):
     m = Layers()
-    rows, row = m.input(m.floats(13, 64)), m.input(m.floats(1, 64))
+
+    def on_byte_grid(count):
+        """Whether ONNX Runtime rounds each block to bytes depends on its settings and the CPU."""
+        x = m.floats(count, 2, 32)
+        step = np.abs(x).max(-1, keepdims=True) / 127
+        return m.input((np.rint(x / step) * step).reshape(count, 64))
+
+    rows, row = on_byte_grid(13), on_byte_grid(1)
     symmetric, _ = matmul(m, rows, 64, 12, level=4)
     symmetric |= 0x11  # the lowest level is unused
     tied = m.op("Reshape", "w0", np.array([12, 32]))

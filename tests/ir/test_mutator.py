@@ -59,6 +59,8 @@ def idle_passes():
 def test_passes_that_change_nothing_read_the_graph_once(monkeypatch):
     mod = module(relay.exp(relay.var("x", shape=(2,)) + relay.const(np.float32([1, 2]))))
     read = graphs_read(monkeypatch)
+    # A pass that another test still holds would share its last graph with these.
+    monkeypatch.setattr("tvm_ext.ir.passes._LATEST", weakref.WeakValueDictionary())
 
     tvm.transform.Sequential(idle_passes())(mod)
     gc.collect()
