@@ -24,6 +24,7 @@ class Model:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     original: str = ""  # the float model that this one was made from
     recipe: str = ""  # how, in `quantize.py` or `optimise.py`, unless its publisher did that
+    has_custom_operator: bool = False  # which OpenVINO cannot read
 
     @property
     def name(self) -> str:
@@ -50,7 +51,7 @@ MODELS = {
         Model("tiny_vww_f32.tflite", FLOAT),
         Model("mp_hand_landmark_lite.tflite", FLOAT),
         Model("mp_face_detection_short_range.tflite", FLOAT),
-        Model("mp_selfie_segmentation.tflite", OTHERS),
+        Model("mp_selfie_segmentation.tflite", OTHERS, has_custom_operator=True),
         Model("mp_face_detection_full_range_sparse.tflite", OTHERS),
         Model("whisper_encoder.onnx", OTHERS, {"input_features": (1, 80, 3000)}),
         Model("deit_tiny.onnx", TRANSFORMERS),
