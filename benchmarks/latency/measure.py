@@ -22,8 +22,8 @@ PEERS = ("onnxruntime", "litert", "openvino")
 
 def peers_of(model: Model) -> list[str]:
     """The first is the format's own runtime. OpenVINO takes part where it is installed."""
-    has_openvino = model.group != INT8 and importlib.util.find_spec("openvino") is not None
-    in_openvino = model.group != INT8 and not model.has_custom_operator
+    is_readable = model.group != INT8 and not model.has_custom_operator
+    in_openvino = is_readable and importlib.util.find_spec("openvino") is not None
     return ["onnxruntime" if model.is_onnx else "litert"] + ["openvino"] * in_openvino
 
 
