@@ -253,3 +253,15 @@ def test_a_window_of_padding_alone_is_the_lowest_finite_number():
     pool = relay.nn.max_pool2d(packed, 2, 2, padding=(2, 0, 0, 0), layout=f"NCHW{HOST.lanes}c")
     (result,) = run(tvm_ext.build(module(pool)), {"x": x})
     assert result[0, 0, :, 0, 0].tolist() == [np.finfo("float32").min, -np.inf]
+
+
+def test_a_tall_image_is_shared_out_in_halves():
+    make, channels = Maker(), 2 * HOST.lanes
+    wide = relay.nn.relu(make.conv(make.input(2, 4, 96, 7), 4, channels))
+    y = make.conv(wide, channels, channels, 5, groups=channels, strides=(2, 1), padding=2)
+    pooled = relay.nn.max_pool2d(y, 3, padding=1)
+
+    def one_vector_a_slab(kernel):
+        return next((schedule for schedule in schedules_of(kernel) if schedule.vectors == 1), None)
+
+    assert "conv2d_depthwise" in kinds(Checked([y, pooled]).on(choose=one_vector_a_slab))

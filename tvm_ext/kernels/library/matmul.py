@@ -32,6 +32,8 @@ from tvm_ext.kernels.select.matcher import Draft, Fused, Matcher, Proposal
 
 _L1_SET_BYTES, _L1_WAYS = 4096, 8
 _MANY_ROWS = 480
+_LARGE_IMAGE = 256  # pixels, from which the kernels around give each thread a band of rows
+_CROSSING_CYCLES = 1  # for a vector, if threads share an image by channels instead
 Multiply = Callable[[Index, Index, int], Sums]  # from a band's top, a row within it, and a height
 
 
@@ -136,6 +138,8 @@ class Matmul(ContractionKernel):
             cycles += memory_cycles(cpu, band_bytes, bands, self.weight_bytes, panels, cycles)
             cycles += bands * c.weight_bytes / 4 if self.right else 0
             cycles *= imbalance(c.batch * bands * panels) if self.is_parallel else 1
+            if self.is_parallel and self.units is None and most(c.batch) * bands == 1:
+                cycles += rows * (c.chunks + c.vectors) * _CROSSING_CYCLES * (rows >= _LARGE_IMAGE)
             # Overwriting a residual spares a tensor's worth of cache and of the arena.
             cycles *= 1.05 if self._has_residual and not self.overwritable(schedule) else 1
             yield cycles, schedule

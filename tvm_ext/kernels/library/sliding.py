@@ -49,6 +49,7 @@ _TILES_TRIED = 4
 _EXACT_FLOAT = 2**24
 _WORTH_KEEPING_BYTES = 96 * KIB  # a smaller tensor stays in cache between kernels anyway
 _WORTH_PARTING = 0.9  # the share of its time that a product may take in a kernel of its own
+_TALL_ROWS = 16, 48  # without a ring, and with one, which computes the rows at a cut twice
 _KEPT_WIDE_BYTES = 32 * KIB  # of weights, which each row would widen again
 
 
@@ -145,7 +146,13 @@ class Sliding(Kernel):
             arguments, schedule, self.before, self.data, reader=rows, step=step, slab=slab
         )
         line = self.after.contraction.staging(code, 1, columns.outputs) if self.after else None
-        for image, number, y in code.tasks(self.batch, slabs, rows.outputs):
+        # The kernels around share a large image out by rows, so each half stays on its core.
+        has_halves = rows.outputs % 2 == 0 and rows.outputs >= _TALL_ROWS[bool(self.before)]
+        height = rows.outputs // 2 if has_halves and slabs > 1 else rows.outputs
+        for image, half, number, row in code.tasks(
+            self.batch, rows.outputs // height, slabs, height
+        ):
+            y = code.hold(half * height + row)
             if ring:
                 ring.fill(image, number, y)
             for local in code.loop(least(slab, self.chunks - number * slab)):
