@@ -5,7 +5,6 @@ The time goes into reading the keys and values, so heads that share them are com
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -93,23 +92,15 @@ class OneQuery:
     def _products(self, head: Index, member: Index, first: Index) -> Value:
         """The query times a vector of keys, of which the last stands in for those past the end."""
         code, k, lanes = self.code, self.kernel, self.lanes
-        sums = Sums(code, "float32", lanes, 1, lanes).start().registers
+        sums = Sums(code, "float32", lanes, 1, lanes).start()
         for number in code.loop(lanes, unroll=True):
             key = code.hold(least(first + number, k.keys - 1))
             for vector in code.loop(k.depth // lanes, unroll=k.depth <= 8 * lanes):
                 place = Place((k.heads, k.keys, k.depth), (head, key, vector * lanes), lanes)
                 query = self.queries.load(member * k.depth + vector * lanes, lanes)
                 product = query * self.arguments.value(k.key, place)
-                code.store(sums, number, product + sums.load(number))
-        return self._totals([sums.load(number) for number in range(lanes)])
-
-    def _totals(self, vectors: Sequence[Value]) -> Value:
-        """Each vector's sum, in the lane of its number."""
-        halves = [range(start, 2 * self.lanes, 2) for start in (0, 1)]
-        while len(vectors) > 1:
-            pairs = zip(vectors[::2], vectors[1::2], strict=True)
-            vectors = [self.code.hold(pick(p, halves[0]) + pick(p, halves[1])) for p in pairs]
-        return vectors[0]
+                code.store(sums.registers, number, product + sums.registers.load(number))
+        return sums.lane_totals()
 
     def _across(self, op: str, vector: Value) -> Value:
         """The lanes combined, in every lane."""
