@@ -22,8 +22,7 @@ from tvm_ext.kernels.loops.panel import Panel
 from tvm_ext.kernels.loops.tile import tiles
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
 from tvm_ext.kernels.select.anchors import Contracting
-from tvm_ext.kernels.select.formulas import Declined
-from tvm_ext.kernels.select.matcher import CHEAP_STEPS, Draft, Fused, Matcher, Proposal
+from tvm_ext.kernels.select.matcher import Draft, Fused, Matcher, Proposal
 
 
 @dataclass(frozen=True)
@@ -138,9 +137,7 @@ class ConvolutionMatcher(Matcher):
 
     def _fuse(self, group: Contracting, *, plain: bool) -> Fused:
         draft = Draft(self.groups)
-        data, epilogue = draft.input(group, plain=plain), draft.epilogue(group)
-        if data.cost > CHEAP_STEPS:
-            raise Declined("its input takes too long to compute for each tap")
+        data, epilogue = draft.cheap_input(group, plain=plain), draft.epilogue(group)
         c = draft.contraction(group, data)
         if group.weights is None:
             weights = draft.computed_weights(group), group.node.inputs[1].shape[-2]

@@ -17,8 +17,7 @@ from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.vectors import Value, convert, splat
 from tvm_ext.kernels.kernel import Kernel, Schedule
 from tvm_ext.kernels.select.anchors import Resampled
-from tvm_ext.kernels.select.formulas import Declined
-from tvm_ext.kernels.select.matcher import CHEAP_STEPS, Draft, Fused, Matcher, Proposal
+from tvm_ext.kernels.select.matcher import Draft, Fused, Matcher, Proposal
 
 _NARROWEST = 4  # of the pixels that are worth a vector each
 
@@ -118,7 +117,5 @@ class ResizeMatcher(Matcher):
 
     def _fuse(self, group: Resampled, *, plain: bool) -> Fused:
         draft = Draft(self.groups)
-        data, epilogue = draft.input(group, plain=plain), draft.epilogue(group)
-        if data.cost > CHEAP_STEPS:
-            raise Declined("its input takes too long to compute for each row")
+        data, epilogue = draft.cheap_input(group, plain=plain, each="row"), draft.epilogue(group)
         return draft.finish(Resampling(self.cpu, group.resize, data, epilogue))

@@ -42,7 +42,7 @@ from tvm_ext.kernels.loops.window import (
 )
 from tvm_ext.kernels.select.anchors import Contracting, Windowed
 from tvm_ext.kernels.select.formulas import Declined
-from tvm_ext.kernels.select.matcher import CHEAP_STEPS, Draft, Fused, Matcher, Proposal
+from tvm_ext.kernels.select.matcher import Draft, Fused, Matcher, Proposal
 
 Reader = Callable[[Index, Index, int], Value]  # some encoded pixels, from (row, column) on
 _TILES_TRIED = 4
@@ -301,9 +301,7 @@ class SlidingMatcher(Matcher):
             if earlier and later and earlier.node.tensor.shape != later.node.inputs[0].tensor.shape:
                 raise Declined("the tensor between its layers is reshaped")
         draft, first, last = Draft(self.groups), None, None
-        source = data = draft.input(before or group, plain=plain)
-        if source.cost > CHEAP_STEPS:
-            raise Declined("its input takes too long to compute for each tap")
+        source = data = draft.cheap_input(before or group, plain=plain)
         if before:
             first = Neighbour(_by_rows(draft.contraction(before, source), before), source)
             data = draft.between(before, group)

@@ -21,8 +21,7 @@ from tvm_ext.kernels.kernel import Schedule
 from tvm_ext.kernels.loops.contraction import ContractionKernel
 from tvm_ext.kernels.loops.window import live_taps, row_tiles
 from tvm_ext.kernels.select.anchors import Thin
-from tvm_ext.kernels.select.formulas import Declined
-from tvm_ext.kernels.select.matcher import CHEAP_STEPS, Draft, Fused, Matcher, Proposal
+from tvm_ext.kernels.select.matcher import Draft, Fused, Matcher, Proposal
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,5 @@ class ThinMatcher(Matcher):
 
     def _fuse(self, group: Thin, *, plain: bool) -> Fused:
         draft = Draft(self.groups)
-        data, epilogue = draft.input(group, plain=plain), draft.epilogue(group)
-        if data.cost > CHEAP_STEPS:
-            raise Declined("its input takes too long to compute for each tap")
+        data, epilogue = draft.cheap_input(group, plain=plain), draft.epilogue(group)
         return draft.finish(ThinConvolution(self.cpu, group.contraction, data, epilogue), group)

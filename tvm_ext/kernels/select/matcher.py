@@ -20,7 +20,7 @@ from tvm_ext.kernels.select.formulas import Declined, Operands, stored_value
 from tvm_ext.kernels.select.groups import Groups, widening
 
 NARROWING = "NarrowWeights"  # in `disabled_pass`, this keeps the weights of float layers float32
-CHEAP_STEPS = 3  # of an input formula that is evaluated for each tap
+_CHEAP_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,12 @@ class Draft:
             group.node.inputs[0], members, moves=moves, through_moves=through
         )
         self._inputs[group.node] = data
+        return data
+
+    def cheap_input(self, group: Group, *, plain: bool, each: str = "tap") -> Formula:
+        """For a kernel that evaluates its input again for `each` of something."""
+        if (data := self.input(group, plain=plain)).cost > _CHEAP_STEPS:
+            raise Declined(f"its input takes too long to compute for each {each}")
         return data
 
     def factor(self, group: Group, position: int, members: list[Node], depth_last: bool) -> Formula:
