@@ -16,6 +16,10 @@ WEIGHTS = {
     **{name: np.array(number) for name, number in {"zero": 0, "one": 1, "five": 5}.items()},
     **{f"v{n}": np.array([n]) for n in (0, 1, 2, 3)},
     "last": np.array([-1]),
+    "end": np.array([2**63 - 1]),
+    "four": np.array([4]),
+    "fifty": np.array([50]),
+    "rows": floats(99, 8),
     "half": np.float32(0.5),
     "byte": np.uint8(128),
     "pair": np.float32([0, 1]),
@@ -120,6 +124,8 @@ AveragePool<kernel_shape=[3,2], strides=[3,2]>(p)
 AveragePool<kernel_shape=[3], pads=[1,1]>(w)
 Resize(p, "", double)
 DepthToSpace<blocksize=2>(p)
+Sub(Slice(x, v1, end, v1), Slice(x, v0, last, v1))
+Add(MatMul(x, Transpose<perm=[0,2,1]>(x)), Cast<to=1>(Equal(Unsqueeze(i, v2), Unsqueeze(i, v1))))
 """.strip().splitlines()
 
 
@@ -149,6 +155,20 @@ def model_of(folder, lines):
 def test_in_a_library(tmp_path):
     model = model_of(tmp_path, LINES)
     feeds = [inputs(*lengths) for lengths in [(2, 5), (3, 40), (1, 3), (2, 18)]]
+    assert_matches_at_all(model, compiled(model, BOUNDS)[0], feeds)
+
+
+def test_lengths_that_the_model_works_out_for_itself(tmp_path):
+    """A speech encoder's: after two strides, and in the middle of a table of relative positions."""
+    length, strided = "Shape<start=2>(w)", "Conv<group=4, strides=[2], pads=[1,1]>"
+    around = f"Slice(rows, Add(Sub(fifty, {length}), v1), Add(fifty, {length}), v0)"
+    lines = [
+        f"Reshape({strided}({strided}(w, d1), d1), "
+        f"Concat<axis=0>(v0, four, Add(Div(Sub({length}, v1), four), v1)))",
+        f"Add(x, Slice({around}, v0, Add(Div(Shape<end=1>({around}), v2), v1), v0))",
+    ]
+    model = model_of(tmp_path, lines)
+    feeds = [inputs(*lengths) for lengths in [(2, 5), (3, 40), (1, 1), (2, 18)]]
     assert_matches_at_all(model, compiled(model, BOUNDS)[0], feeds)
 
 

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from tvm_ext.ir import size_arithmetic, sizes
+from tvm_ext.ir import assumptions, size_arithmetic, sizes
 from tvm_ext.ir.sizes import FreeExtent, Symbol, substituted
 
 A, B = Symbol("a", 6), Symbol("b", 4)
@@ -48,6 +48,22 @@ def test_what_cancels_is_a_number():
     a, b = A.size, B.size
     assert (a + b) * 12 * b // (4 * b + 4 * a) == 3 * b
     assert type(a * b - b * a + 7) is int
+    assert ((a + 1) // 2 + b) // 3 == (a + 2 * b + 1) // 6
+
+
+def test_each_alternative_is_the_size_wherever_it_applies():
+    rng = random.Random(1)
+    for _ in range(60):
+        size, values = random_size(rng, 4)
+        ways = list(sizes.alternatives(size))
+        for lengths, value in zip(LENGTHS, values, strict=True):
+            applying = (x for x, needs in ways if all(substituted(n, lengths) >= 0 for n in needs))
+            assert {substituted(x, lengths) for x in applying} == {value}
+
+
+def test_extents_that_meet_at_some_lengths_do_not_fix_the_dimension():
+    with assumptions.assuming(assumptions.Assumptions()), pytest.raises(FreeExtent):
+        assumptions.equate((A.size + 1) // 2, 1)
 
 
 @pytest.mark.parametrize("use", [range, float, lambda n: n < 3, lambda n: n * 0.5])

@@ -100,14 +100,22 @@ def equate(a: int, b: int) -> bool:
         return a == b
     if (old := _current.get()) is None:
         return False
-    for gap, needs in sizes.alternatives(a - b):
-        if gap == 0 and (new := [size for size in needs if size not in known()]):
+    ways = [needs for gap, needs in sizes.alternatives(a - b) if gap == 0]
+    for needs in sorted(ways, key=_lengths_lost):
+        if new := [size for size in needs if size not in known()]:
             raise Restart(_requiring(old, new))
     # A dimension without a bound is the one that the user expects to follow from the others.
     for symbol in sorted(symbols_of(a - b), key=lambda s: s.bound is not None):
         if (value := _solution(a - b, symbol)) is not None:
             raise Restart(_with_value(old, symbol, value))
     raise FreeExtent(a - b)
+
+
+def _lengths_lost(needs: Sequence[int]) -> int:
+    """How many of some lengths these rule out. `x[1:]` and `x[:-1]` agree at 0, and from 1 on."""
+    symbols = symbols_of(*needs)
+    trials = ({s: min(2**power, s.bound or 2**power) for s in symbols} for power in range(13))
+    return sum(any(substituted(size, lengths) < 0 for size in needs) for lengths in trials)
 
 
 def tighten(old: Assumptions, symbol: Symbol) -> None:
@@ -122,10 +130,10 @@ def _solution(gap: int, symbol: Symbol) -> int | None:
     """The value at which a gap that is linear in the dimension closes, for more than empties."""
     rest = substituted(gap, {symbol: 0})
     slope = substituted(gap, {symbol: 1}) - rest
-    if slope == 0 or (rest == 0 and is_free(slope)):
+    if gap != rest + slope * symbol.size or slope == 0 or (rest == 0 and is_free(slope)):
         return None
     value = sizes.exact_quotient(-rest, slope)
-    if value is None or sizes.interval(value)[1] < 0 or substituted(gap, {symbol: value}) != 0:
+    if value is None or sizes.interval(value)[1] < 0:
         return None
     return value if symbol.bound is None or sizes.is_nonnegative(value) else None
 

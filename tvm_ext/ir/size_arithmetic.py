@@ -41,8 +41,8 @@ def _differ(a: int, b: int) -> int:
 
 
 def _truncated(a: int, b: int) -> int:
-    sign = 1 - 2 * (is_negative(a) != is_negative(b))
-    return sign * (abs(a) // abs(b))
+    above, below = (-1 if is_negative(x) else 1 for x in (a, b))
+    return above * below * (a * above // (b * below))
 
 
 _ELEMENTWISE: dict[str, Callable[..., int]] = {

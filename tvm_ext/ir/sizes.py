@@ -105,6 +105,11 @@ def _floored(a: int, b: int) -> int:
         return _called("floored", a, b)
     if b < 0:
         return -a // -b
+    for product, n in _terms(a):  # (x // m + rest) // b has one spelling: (x + rest * m) // (m * b)
+        call = product[0] if len(product) == n == 1 else None
+        if isinstance(call, _Call) and call.function == "floored" and not is_free(call.operands[1]):
+            x, m = call.operands
+            return (x + (a - _sum([(product, 1)])) * m) // (m * b)
     rest = _sum((product, n % b) for product, n in _terms(a))
     whole = _sum((product, n // b) for product, n in _terms(a))
     low, high = interval(rest)
@@ -290,7 +295,11 @@ def evaluated(
     return functools.reduce(operator.add, terms) if terms else 0
 
 
-_FUNCTIONS = {"least": least, "greatest": greatest, "floored": lambda a, b: a // b if b else 0}
+_FUNCTIONS: dict[str, Callable[..., int]] = {
+    "least": least,
+    "greatest": greatest,
+    "floored": lambda a, b: a // b if b else 0,
+}
 _TIR_FUNCTIONS = {
     "least": tvm.te.min,
     "greatest": tvm.te.max,
@@ -312,18 +321,28 @@ def typical(extent: int) -> int:
 
 def alternatives(extent: int) -> Iterator[tuple[int, tuple[int, ...]]]:
     """Each way to settle the minima and maxima: the value, and what must then not be negative."""
-    factors = (factor for product, _ in _terms(extent) for factor in product)
-    call = next((f for f in factors if isinstance(f, _Call) and f.function != "floored"), None)
+    call = next((call for call in _calls(extent) if call.function != "floored"), None)
     if call is None:
         yield extent, ()
         return
     for chosen, other in itertools.permutations(call.operands):
         gap = other - chosen if call.function == "least" else chosen - other
-        settled = sum(
-            math.prod(chosen if f == call else _sum([((f,), 1)]) for f in product) * n
-            for product, n in _terms(extent)
-        )
+        settled = _settled(extent, call, chosen)
         yield from ((value, (gap, *gaps)) for value, gaps in alternatives(settled))
+
+
+def _calls(extent: int) -> Iterator[_Call]:
+    """The inner ones first."""
+    for factor in (factor for product, _ in _terms(extent) for factor in product):
+        if isinstance(factor, _Call):
+            yield from itertools.chain(*map(_calls, factor.operands), [factor])
+
+
+def _settled(extent: int, call: _Call, value: int) -> int:
+    def function(*operands: int) -> int:
+        return value if operands == call.operands else _FUNCTIONS[call.function](*operands)
+
+    return evaluated(extent, lambda symbol: symbol.size, {**_FUNCTIONS, call.function: function})
 
 
 def spelled(extent: int, names: Mapping[Symbol, str]) -> str:

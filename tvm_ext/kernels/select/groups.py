@@ -7,7 +7,7 @@ from dataclasses import replace
 from tvm_ext.ir.graph import Graph, Kind, Node
 from tvm_ext.ir.operators import read_moves
 from tvm_ext.ir.quantization import BYTE_DTYPES
-from tvm_ext.ir.sizes import FreeExtent
+from tvm_ext.ir.sizes import FreeExtent, typical
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.select.anchors import Group, read_anchor
 from tvm_ext.kernels.select.formulas import MOST_MEMBERS, Declined
@@ -72,7 +72,8 @@ class Groups:
             for side in dict.fromkeys(member.inputs):
                 if side in inside or side in self.claimed or not _is_wide(side):
                     continue
-                is_outer = all(x.tensor.elements < side.tensor.elements for x in side.inputs)
+                elements = typical(side.tensor.elements)
+                is_outer = all(typical(x.tensor.elements) < elements for x in side.inputs)
                 if is_outer and inside.issuperset(side.users):
                     sides.append(side)
                     continue
