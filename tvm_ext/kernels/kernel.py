@@ -32,6 +32,7 @@ class Schedule:
     vectors_after: int = 0
     paired: int = 0  # 1 if the adders take a share of a matrix product
     late: int = 0  # Winograd's weights are transformed in each run: 1 on the stack, 2 in registers
+    rows: int = 0  # that Winograd's algorithm makes at once, where it runs along the height alone
 
     def then(self, pixels: int, vectors: int) -> "Schedule":
         """With the tile of a second product."""
@@ -40,12 +41,12 @@ class Schedule:
     @property
     def packing(self) -> tuple[int, ...]:
         """Schedules that agree on this pack their weights alike."""
-        return (self.vectors, self.transformed, self.vectors_after, self.paired)
+        return (self.vectors, *self.transformed, self.vectors_after, self.paired)
 
     @property
-    def transformed(self) -> int:
-        """The side of the Winograd tile that the weights are stored for, or 0."""
-        return 0 if self.late else self.winograd
+    def transformed(self) -> tuple[int, int]:
+        """The form of Winograd's algorithm that the weights are stored for."""
+        return 0 if self.late else self.winograd, self.rows
 
 
 @dataclass(frozen=True)

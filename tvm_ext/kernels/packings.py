@@ -22,7 +22,7 @@ class Packings:
         """`options` come best first."""
 
         def packing(schedule: Schedule) -> tuple[int, ...]:
-            return (schedule.transformed,) if fused.kernel.cpu.strip else schedule.packing
+            return schedule.transformed if fused.kernel.cpu.strip else schedule.packing
 
         if not (weights := self._identity(fused)):
             return options[0]

@@ -11,7 +11,7 @@ from tvm_ext.ir.sizes import most
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.code import Array
 from tvm_ext.kernels.emit.formula import Formula
-from tvm_ext.kernels.emit.indices import Index, ceil_div, digits_of, least
+from tvm_ext.kernels.emit.indices import Index, ceil_div, digits_of, least, quotient
 from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.kernel import Schedule, imbalance
 from tvm_ext.kernels.loops import winograd
@@ -19,10 +19,12 @@ from tvm_ext.kernels.loops.contraction import ContractionKernel
 from tvm_ext.kernels.loops.ending import Ending
 from tvm_ext.kernels.loops.feed import Feed
 from tvm_ext.kernels.loops.panel import Panel
-from tvm_ext.kernels.loops.tile import tiles
+from tvm_ext.kernels.loops.tile import Tile, tiles
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
 from tvm_ext.kernels.select.anchors import Contracting
 from tvm_ext.kernels.select.matcher import Draft, Fused, Matcher, Proposal
+
+_TILES_TRIED = 6
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Convolution(ContractionKernel):
     plan: winograd.Plan
     computed: Formula | None = None  # the packed weights, unless they are constant
     block: int = 0  # of their input channels
+    heights: tuple[int, ...] = ()  # that `winograd.Rowwise` may have
 
     @property
     def kind(self) -> str:
@@ -41,14 +44,32 @@ class Convolution(ContractionKernel):
 
     def schedules(self) -> list[Schedule]:
         options = self._direct() + winograd.options(self.cpu, self.plan)
+        options += [option for height in self.heights for option in self._rowwise(height)]
         return [schedule for _, schedule in sorted(options)]
+
+    def _rowwise(self, height: int) -> Iterator[tuple[float, Schedule]]:
+        c, cpu, form = self.contraction, self.cpu, winograd.Rowwise(self.contraction, height)
+        for tile in list(filter(self._keeps_groups, form.tiles(cpu)))[:_TILES_TRIED]:
+            for band in band_sizes(form.groups):
+                if form.size_bytes(band, tile.pixels, tile.vectors) > cpu.stack_bytes:
+                    continue
+                bands, panels = ceil_div(form.groups, band), ceil_div(c.vectors, tile.vectors)
+                band_bytes, weight_bytes = band * form.group_bytes, form.stored.weight_bytes
+                cycles = tile.cycles + form.staging_cycles * bands * band / form.groups
+                cycles += memory_cycles(cpu, band_bytes, bands, weight_bytes, panels, cycles)
+                cycles *= imbalance(c.batch * bands * panels) if self.is_parallel else 1
+                yield cycles, Schedule(tile.pixels, tile.vectors, band * height, rows=height)
+
+    def _keeps_groups(self, tile: Tile) -> bool:
+        c = self.contraction
+        return c.groups == 1 or c.vectors // c.groups % tile.vectors == 0
 
     def _direct(self) -> list[tuple[float, Schedule]]:
         c, cpu = self.contraction, self.cpu
         rows, columns = c.window
         found = []
         for tile in tiles(cpu, c.product, columns.outputs, c.vectors, c.steps, overlap=False):
-            if c.groups > 1 and c.vectors // c.groups % tile.vectors:
+            if not self._keeps_groups(tile):
                 continue
             for band in band_sizes(rows.outputs):
                 band_bytes = rows.span(band) * columns.span(columns.outputs) * c.pixel_bytes
@@ -76,6 +97,10 @@ class Convolution(ContractionKernel):
             return []
         if schedule.winograd:
             return winograd.pack(self.plan, weights[0], schedule)
+        if schedule.rows:
+            return winograd.Rowwise(self.contraction, schedule.rows).pack(
+                weights[0], schedule.vectors
+            )
         return self.contraction.pack(weights[0], schedule.vectors)
 
     def overwritable(self, schedule: Schedule) -> Formula | None:
@@ -88,10 +113,16 @@ class Convolution(ContractionKernel):
         code, c, band, packed = arguments.code, self.contraction, schedule.band, arguments.packed
         rows, columns = c.window.rows.outputs, c.window.columns.outputs
         bands, panels = ceil_div(rows, band), ceil_div(c.vectors, schedule.vectors)
-        feed = Feed(arguments, c, self.data, band, columns)
-        ending = Ending(arguments, self.epilogue, c.output_shape, c.product.total)
+        feed: Feed
+        if schedule.rows:
+            form, tile = winograd.Rowwise(c, schedule.rows), (schedule.pixels, schedule.vectors)
+            feed = winograd.RowwiseFeed(arguments, form, self.data, band // form.height, tile)
+            c = form.stored
+        else:
+            feed = Feed(arguments, c, self.data, band, columns)
+        ending = Ending(arguments, self.epilogue, self.contraction.output_shape, c.product.total)
         held = code.variable(-1) if feed.is_staged else None
-        count = band * ceil_div(columns, schedule.pixels)
+        count = band // feed.height * ceil_div(columns, schedule.pixels)
         room = c.room(code, schedule.vectors, count, self._room_bytes(band))
         if self.computed:
             room = code.scratch("float32", c.panel_start(schedule.vectors))
@@ -110,9 +141,11 @@ class Convolution(ContractionKernel):
                     )
                     weights = c.panel(packed, first, ahead)
                     weights = weights.widened(code, room, c.steps, vectors) if room else weights
-                for row in code.loop(least(band, rows - top)):
-                    for vector, x, total in feed.row(image, first, top, row, tile, ending, weights):
-                        ending.finish((image, vector, top + row, x, 0), total)
+                for row in code.loop(
+                    quotient(least(band, rows - top) + (feed.height - 1), feed.height)
+                ):
+                    for *at, total in feed.rows(image, first, top, row, tile, ending, weights):
+                        ending.finish((image, *at, 0), total)
 
     def _copy_panel(self, arguments: Arguments, room: Array, first: Index, vectors: int) -> Panel:
         code, c = arguments.code, self.contraction
@@ -145,4 +178,5 @@ class ConvolutionMatcher(Matcher):
                 Convolution(self.cpu, c, data, epilogue, winograd.Plan(c, ()), *weights)
             )
         plan = winograd.Plan.of(self.cpu, c, data, group.weights)
-        return draft.finish(Convolution(self.cpu, c, data, epilogue, plan), group)
+        kernel = Convolution(self.cpu, c, data, epilogue, plan, heights=winograd.heights_for(c))
+        return draft.finish(kernel, group)

@@ -97,11 +97,30 @@ class Sliding(Kernel):
         pixels = c.window.columns.outputs
         return tiles(self.cpu, c.product, pixels, c.vectors, c.steps, overlap=False)
 
-    def _scratch_bytes(self, vectors: int) -> int:
+    def _leads(self) -> list[tuple[float, Schedule]]:
+        """The ways to compute the convolution before, with their cycles for one row of ours."""
+        share = self.window.rows.size / self.window.rows.outputs
+        found = [
+            (t.cycles * share, Schedule(t.pixels, t.vectors)) for t in self._tiles(self.before)
+        ]
+        for height in self.before.heights if self.before else ():
+            assert self.before
+            form = winograd.Rowwise(self.before.contraction, height)
+            for tile in form.tiles(self.cpu):
+                slabs = 1 if self.after else ceil_div(self.chunks, tile.vectors)
+                cycles = (tile.cycles + slabs * form.staging_cycles) / self.window.rows.outputs
+                found.append((cycles, Schedule(tile.pixels, tile.vectors, rows=height)))
+        return [
+            lead for lead in sorted(found) if self._scratch_bytes(lead[1]) <= self.cpu.stack_bytes
+        ]
+
+    def _scratch_bytes(self, schedule: Schedule) -> int:
         total = 0
         if self.before:
-            slab = self.chunks if self.after else vectors
-            total += Ring.size_bytes(self.before.contraction, self.window.rows, self.step, slab)
+            slab = self.chunks if self.after else schedule.vectors
+            total += Ring.size_bytes(
+                self.before.contraction, self.window.rows, self.step, slab, schedule
+            )
         if self.after:
             total += self.window.columns.outputs * self.after.contraction.pixel_bytes
         return total
@@ -110,20 +129,22 @@ class Sliding(Kernel):
         columns = self.window.columns
         room = min(self.step.most_pixels(self.cpu.registers, columns), MOST_PIXELS)
         widths = sorted(even_sizes(columns.outputs, room), key=partial(_row_cost, columns))
-        stack = self.cpu.stack_bytes
-        before = [t for t in self._tiles(self.before) if self._scratch_bytes(t.vectors) <= stack]
-        found = []
-        for first in before[: 2 * _TILES_TRIED]:
+        found, leads = [], self._leads()
+        direct = [lead for lead in leads if not lead[1].rows]
+        for cycles, first in {*leads[:_TILES_TRIED], *direct[: 2 * _TILES_TRIED]}:
             for last in self._tiles(self.after)[:_TILES_TRIED]:
-                both = Schedule(first.pixels, first.vectors).then(last.pixels, last.vectors)
+                both = first.then(last.pixels, last.vectors)
                 for rank, width in enumerate(widths[:_TILES_TRIED]):
-                    found.append((first.cycles + last.cycles, rank, replace(both, width=width)))
+                    found.append((cycles + last.cycles, rank, replace(both, width=width)))
         return [schedule for *_, schedule in sorted(found)]
 
     def pack(self, weights: Sequence[np.ndarray], schedule: Schedule) -> list[np.ndarray]:
         """Weights come, and go, in the order of the stages. Depthwise ones are packed already."""
         left, packed = list(weights), []
-        if self.before:
+        if self.before and schedule.rows:
+            form = winograd.Rowwise(self.before.contraction, schedule.rows)
+            packed += form.pack(left.pop(0), schedule.vectors)
+        elif self.before:
             packed += self.before.contraction.pack(left.pop(0), schedule.vectors)
         if self.operation == "depthwise" and self.computed is None:
             columns = self.window.columns
@@ -303,7 +324,8 @@ class SlidingMatcher(Matcher):
         draft, first, last = Draft(self.groups), None, None
         source = data = draft.cheap_input(before or group, plain=plain)
         if before:
-            first = Neighbour(_by_rows(draft.contraction(before, source), before), source)
+            c = _by_rows(draft.contraction(before, source), before)
+            first = Neighbour(c, source, winograd.heights_for(c))
             data = draft.between(before, group)
         in_integers = data.dtype != "float32" and group.operation == "depthwise"
         step = self._integer_step(group, data) if in_integers else Depthwise()

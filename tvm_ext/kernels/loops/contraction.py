@@ -8,7 +8,7 @@ into strips instead, which are the same for every tile and every width of vector
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -29,7 +29,7 @@ from tvm_ext.kernels.isa.product import Product, Run
 from tvm_ext.kernels.kernel import Kernel, result_workload
 from tvm_ext.kernels.loops.ending import Ending
 from tvm_ext.kernels.loops.panel import OFFSET_BYTES, Lookahead, Panel, as_stored
-from tvm_ext.kernels.loops.window import live_taps, row_tiles, window_workload
+from tvm_ext.kernels.loops.window import Taps, live_taps, row_tiles, window_workload
 
 _CHUNK, _ROW, _COLUMN, _INNER = 1, 2, 3, 4
 _MOST_PREFETCHES = 16  # between two runs; more would wait for each other
@@ -337,25 +337,32 @@ class Contraction:
 
         `window` is this contraction's, or the one for its staged input.
         """
-        (image, first, y), (width, vectors) = start, tile
-        group = quotient(first, self.vectors // self.groups) if self.groups > 1 else 0
-        chunk = group * (self.chunks // self.groups)
+        (_, first, _), (width, vectors) = start, tile
         panel = panel or self.panel(packed, first)
-        tap_size = self.depth // self.product.depth * panel.step_size(vectors)
         for x, pixels, taps in row_tiles(code, window.columns, width):
-            # Inputs that LLVM kept for the next tap would spill.
-            hides = len(taps) > 1 and self.product.loads_single_pixels
             sums = self.start(code, packed, first, pixels, vectors, ending)
-            for i in live_taps(code, window.rows, y):
-                for live, run in itertools.groupby(range(len(taps)), taps.__getitem__):
-                    alike = list(run)
-                    for j in code.loop(alike[-1] + 1, alike[0]) if live else ():
-                        column = window.columns.source(x, j)
-                        at = (image, chunk, window.rows.source(y, i), column)
-                        offset = (i * len(taps) + j) * tap_size
-                        self.add_channels(sums, source, at, panel, offset, pixels=live, hides=hides)
+            self.add_window(sums, source, window, (*start, x), taps, panel)
             for pixel, vector, total in ending.drain(sums):
                 yield first + vector, x + pixel, total
+
+    def add_window(
+        self, sums: Sums, source: Source, window: Window, start: Sequence[Index], taps: Taps,
+        panel: Panel, weight_row: Callable[[Index], Index] = lambda tap: tap,
+    ) -> None:  # fmt: skip
+        """Add all the taps of the tile at (image, first vector, row, column)."""
+        code, (image, first, y, x) = sums.code, start
+        group = quotient(first, self.vectors // self.groups) if self.groups > 1 else 0
+        chunk = group * (self.chunks // self.groups)
+        tap_size = self.depth // self.product.depth * panel.step_size(sums.vectors)
+        # Inputs that LLVM kept for the next tap would spill.
+        hides = len(taps) > 1 and self.product.loads_single_pixels
+        for i in live_taps(code, window.rows, y):
+            for live, run in itertools.groupby(range(len(taps)), taps.__getitem__):
+                alike = list(run)
+                for j in code.loop(alike[-1] + 1, alike[0]) if live else ():
+                    at = (image, chunk, window.rows.source(y, i), window.columns.source(x, j))
+                    offset = (weight_row(i) * len(taps) + j) * tap_size
+                    self.add_channels(sums, source, at, panel, offset, pixels=live, hides=hides)
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,16 @@ from tvm_ext.kernels.loops.contraction import Contraction, Source
 from tvm_ext.kernels.loops.ending import Ending
 from tvm_ext.kernels.loops.panel import Panel
 
+_FEW_CHANNELS = 3
+
 
 class Feed:
     """The copy holds the encoded input under `rows` x `columns` outputs.
 
     It also holds the padding, unless the contraction skips that.
     """
+
+    height = 1  # of what `rows` yields
 
     def __init__(
         self, arguments: Arguments, c: Contraction, data: Formula, rows: int, columns: int
@@ -40,11 +44,11 @@ class Feed:
             self.window = c.window
             self.source = Source(arguments.operands[operand], view, c.input_shape)
 
-    def row(
+    def rows(
         self, image: Index, first: Index, top: Index, row: Index, tile: tuple[int, int],
         ending: Ending, panel: Panel | None = None,
-    ) -> Iterator[tuple[Index, Index, Value]]:  # fmt: skip
-        """`Contraction.row` for the output row this far below the one that was staged for."""
+    ) -> Iterator[tuple[Index, Index, Index, Value]]:  # fmt: skip
+        """(vector, row, column, sum) for the output row this far below the one that was staged."""
         code, c, source = self.arguments.code, self.contraction, self.source
         if not self.is_staged:
             start = image, first, top + row
@@ -52,7 +56,11 @@ class Feed:
             start, source = (0, first, top + row), replace(source, top=c.window.rows.source(top))
         else:
             start = 0, first, row
-        return c.row(code, source, self.window, self.arguments.packed, start, tile, ending, panel)
+        packed = self.arguments.packed
+        for vector, x, total in c.row(
+            code, source, self.window, packed, start, tile, ending, panel
+        ):
+            yield vector, top + row, x, total
 
     def stage_pixels(self, start: Sequence[Index], count: int, offset: Index) -> None:
         """Evaluate `count` pixels of the input from (image, chunk, row, column) on."""
@@ -60,6 +68,10 @@ class Feed:
         together = self.arguments.cpu.byte_pixels if self.data.has_bytes else 1
         if together > 1 and c.product.data in BYTE_DTYPES:  # as many as fill a register
             together *= c.lanes // c.padded_inner or 1
+        elif (
+            c.product.data == "float32" and c.inner <= _FEW_CHANNELS < c.lanes and c.window.taps > 1
+        ):
+            together = c.lanes
         for pixel, pixels in code.pieces(count, together if c.padded_inner <= c.lanes else 1):
             for channel, lanes in code.pieces(c.inner, c.lanes):
                 position = (*start[:3], start[3] + pixel, channel)
@@ -72,6 +84,9 @@ class Feed:
 
     def stage_rows(self, image: Index, first: Index) -> None:
         """Fill the copy for the output rows from `first` on."""
+        self._copy_rows(image, first, 0)
+
+    def _copy_rows(self, image: Index, first: Index, slot: Index) -> None:
         code, c = self.arguments.code, self.contraction
         rows, columns = c.window
         _, _, height, width, inner = self.source.shape
@@ -86,7 +101,7 @@ class Feed:
         for chunk in code.loop(c.chunks):
             for row in code.loop(height):
                 y = as_expr(code.hold(rows.source(first) + row))
-                offset = code.hold(self.source.locate(0, chunk, row, 0, 0))
+                offset = code.hold(self.source.locate(slot, chunk, row, 0, 0))
                 exists = tir.all(y >= 0, y < rows.size)
                 with code.when(exists):
                     pad(offset, left)

@@ -7,9 +7,12 @@ Weights that are stored narrow stay so, and are transformed a row of points at a
 float32 ones if they would otherwise take too long to arrive from memory. Integers are transformed
 in int16 by whole numbers. That gives a multiple of the result, modulo 2^32, which is divided out
 exactly.
+
+Other windows, strides and few channels have a form along the height alone: see `rowwise.py`.
 """
 
 from tvm_ext.kernels.loops.winograd.loops import Loops
 from tvm_ext.kernels.loops.winograd.plan import Plan, applies, options, pack
+from tvm_ext.kernels.loops.winograd.rowwise import Rowwise, RowwiseFeed, heights_for
 
-__all__ = ["Loops", "Plan", "applies", "options", "pack"]
+__all__ = ["Loops", "Plan", "Rowwise", "RowwiseFeed", "applies", "heights_for", "options", "pack"]

@@ -87,11 +87,11 @@ class Loops:
                 code.store(patch, i * side + j, literal(0, c.product.data, c.lanes))
             with code.when(tir.all(y >= 0, y < rows.size)):
                 row = [code.hold(self._read((image, chunk, y), left, j)) for j in range(side)]
-                for j, value in enumerate(expand(code, m, row)):
+                for j, value in enumerate(expand(code, row)):
                     code.store(patch, i * side + j, value)
         for j in code.loop(side, unroll=True):
             column = [patch.load(i * side + j) for i in range(side)]
-            for i, value in enumerate(expand(code, m, column)):
+            for i, value in enumerate(expand(code, column)):
                 code.store(planes.array, offset + (i * side + j) * planes.stride, value)
 
     def _read(self, row: tuple[Index, Index, Index], left: Index, j: int) -> Value:

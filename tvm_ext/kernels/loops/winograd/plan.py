@@ -15,14 +15,11 @@ from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.kernel import Schedule, imbalance
 from tvm_ext.kernels.loops.contraction import Contraction
 from tvm_ext.kernels.loops.tile import tiles
-from tvm_ext.kernels.loops.toom_cook import (
-    POINTS,
-    gain,
-    matrices,
-)
+from tvm_ext.kernels.loops.toom_cook import gain, matrices
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
 
 SWITCH = "Winograd"  # in `disabled_pass`, this keeps every weight at its own size
+_SIDES = 2, 3, 4  # larger tiles would have five times the error
 _INT16 = (-(2**15) + 1, 2**15 - 1)
 # For a vector of transformed weights, most of them to store it.
 _SPREADING_CYCLES = {"int32": 3.5, "float32": 5}
@@ -52,7 +49,7 @@ class Plan:
         if not _has_form(c):
             return Plan(c, ())
         if c.product.data == "float32":
-            return Plan(c, tuple(POINTS), may_grow=not is_disabled(SWITCH))
+            return Plan(c, _SIDES, may_grow=not is_disabled(SWITCH))
         product, (low, high) = cpu.integer_product(_INT16, _INT16), data.bounds()
         wide = replace(c, product=product, narrow="" if c.stored == product.weight else c.stored)
         return Plan(wide, _exact_sides((min(low, 0), max(high, 0)), weights()))
@@ -78,7 +75,7 @@ def _exact_sides(inputs: Bounds, weights: np.ndarray) -> tuple[int, ...]:
         fits = all(size * growth <= _INT16[1] for size, growth in zip(sizes, growths, strict=False))
         return fits and reach < 2 ** (31 - doublings_of(m))
 
-    return tuple(filter(is_exact, POINTS))
+    return tuple(filter(is_exact, _SIDES))
 
 
 def doublings_of(m: int) -> int:

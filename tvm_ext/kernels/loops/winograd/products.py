@@ -80,7 +80,7 @@ class Products:
     def _multiply_in_registers(self, vector: Index) -> None:
         """For so few tiles that the sums of a whole row of points fit the registers."""
         code, c, side, packed = self.code, self.contraction, self.m + 2, self.arguments.packed
-        panel, gains = c.panel(packed, vector), spreading_gains(self.m)
+        panel, gains = c.panel(packed, vector), spreading_gains(side)
         lines = ceil_div(c.weight_bytes // c.vectors, LINE_BYTES * side * c.depth)
         ahead = Lookahead(packed[0], code.variable(c.panel_start(vector + 1)), lines)
         for row in range(side):
