@@ -79,6 +79,10 @@ class Cpu(abc.ABC):
     def float_product(self) -> Product:
         """The multiply-add step for float32."""
 
+    def folding_product(self) -> Product | None:
+        """A float step that `folds`, for inputs whose channels lie side by side."""
+        return None
+
     @abc.abstractmethod
     def integer_product(self, inputs: Bounds, weights: Bounds) -> Product:
         """The fastest exact step. Both bounds are within int16, and the inputs' include zero."""

@@ -54,14 +54,14 @@ class StepCost:
     vector_cycles: float
     loop_cycles: float
 
-    def cycles(self, pixels: int, vectors: int, waiting_cycles: float) -> float:
+    def cycles(self, pixels: int, vectors: float, waiting_cycles: float) -> float:
         """`waiting_cycles` is what the step's weights need to arrive from further away."""
         products = pixels * vectors / self.products_per_cycle
         loads = (pixels + vectors) / self.loads_per_cycle
         limit = max(products, loads, self.latency_cycles, waiting_cycles)
         return limit + self.pixel_cycles * pixels + self.vector_cycles * vectors + self.loop_cycles
 
-    def ending_cycles(self, pixels: int, vectors: int) -> float:
+    def ending_cycles(self, pixels: int, vectors: float) -> float:
         """To start and finish a tile, as far as that depends on its shape."""
         return 0
 
@@ -79,6 +79,7 @@ class Product:
     skips_padding: ClassVar[bool] = False  # whether that is worth a tile's copy for each edge
     broadcasts_freely: ClassVar[bool] = True  # an input from memory, as part of the instruction
     hides_weights: ClassVar[bool] = False  # from LLVM, which would hoist a short reduction's
+    folds: ClassVar[bool] = False  # the half-empty last vector of a result into half the steps
     most_runs_per_line: ClassVar[float] = math.inf  # of a panel that is worth prefetching
 
     cost: StepCost
@@ -126,6 +127,10 @@ class Product:
 
     def sums(self, code: Code, lanes: int, pixels: int, vectors: int) -> Sums:
         return Sums(code, self.total, lanes, pixels, vectors)
+
+    def last_sums(self, code: Code, lanes: int, pixels: int, vectors: int) -> Sums:
+        """For a tile that is known to hold the result's last vector."""
+        return self.sums(code, lanes, pixels, vectors)
 
     def ending_registers(self, steps: int, vectors: int) -> int:
         """To keep free for an epilogue's constants, beside a reduction of this many steps."""

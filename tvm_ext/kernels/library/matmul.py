@@ -181,8 +181,8 @@ class Matmul(ContractionKernel):
             if held:
                 with code.when_new(held, image * rows.bands + number):
                     factors.stage(image, band.top, band.height)
-            for _, units in code.piece(panel, self.columns, schedule.vectors * c.lanes):
-                first = panel * schedule.vectors
+            for unit, units in code.piece(panel, self.columns, schedule.vectors * c.lanes):
+                first = unit // c.lanes if isinstance(unit, int) else panel * schedule.vectors
                 multiply = factors.panel(image, first, units, ending, rows.tile_count(band))
                 for row, pixels in rows.tiles(code, band):
                     sums = multiply(band.top, row, pixels)

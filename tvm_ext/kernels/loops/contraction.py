@@ -36,6 +36,7 @@ _MOST_PREFETCHES = 16  # between two runs; more would wait for each other
 _CHEAPER_THAN_A_LOOP = 4  # prefetches, where their number would depend on a free length
 _MOST_UNROLLED = 128  # vectors of weights in a reduction that LLVM may unroll whole
 _SAMPLED_VECTORS = 16  # whose weights choose among a product's variants
+_MOST_FOLDED = 6  # vectors
 _STACKING_CYCLES = 1.5  # to widen a vector of weights onto the stack
 
 
@@ -131,6 +132,15 @@ class Contraction:
             return replace(self, narrow=narrow)
         sample = self._steps(self._used(weights[: _SAMPLED_VECTORS * self.lanes]))
         return replace(self, product=self.product.proven_by(sample, self.lanes), narrow=narrow)
+
+    def may_fold(self, weights: np.ndarray, data: Formula) -> bool:
+        """Whether a float result ends in half a vector, and that is a fair share of it."""
+        last = weights[(self.vectors - 1) * self.lanes :]
+        if self.vectors > _MOST_FOLDED or not last.any() or last[self.lanes // 2 :].any():
+            return False
+        if self.reads_in_place(data) and data.loads[0][1].stride(self.input_shape, _INNER) != 1:
+            return False
+        return self.inner > 1 and self.steps >= self.lanes
 
     def panel_start(self, vector: Index) -> Index:
         return vector * (self.window.taps * self.depth * self.lanes)
@@ -294,7 +304,9 @@ class Contraction:
             correction = packed[1].load(at, self.lanes) if self.product.shift else None
             return ending.start(first + vector, correction) if ending else correction
 
-        return self.product.sums(code, self.lanes, pixels, vectors).start(initial)
+        is_last = isinstance(first, int) and first + vectors == self.vectors
+        make = self.product.last_sums if is_last else self.product.sums
+        return make(code, self.lanes, pixels, vectors).start(initial)
 
     def add_channels(
         self, sums: Sums, source: Source, start: Sequence[Index], panel: Panel, offset: Index = 0,

@@ -31,9 +31,11 @@ def tiles(
             MOST_PIXELS,
         )
         streamed = 4 * cpu.lanes if 4 * cpu.lanes * wide * steps > L1_BYTES else 0
+        columns: list[tuple[float, int]] = [*_cut(vectors, wide)]
+        if product.folds and columns[-1][1] == 1:
+            columns[-1] = columns[-1][0] - 0.5, 1
         for high in even_sizes(pixels, room):
             rows = [(high, ceil_div(pixels, high))] if overlap else _cut(pixels, high)
-            columns = _cut(vectors, wide)
             cycles = sum(
                 m * n * product.cost.cycles(h, w, w * streamed / cpu.core.l2_bytes_per_cycle)
                 for h, m in rows

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -120,9 +120,13 @@ class Draft:
         if group.weights is None:
             return c
         weights, cpu = group.weights(), self.groups.cpu
-        halves = cpu.widens_float16 or cpu.portable  # one copy serves all its CPUs
-        if c.product.weight == "float32" and (is_disabled(NARROWING) or _is_untrained(weights)):
+        if c.product.weight == "float32" and _is_untrained(weights):
             return c.holding(weights, "float32")
+        folding = cpu.folding_product() if data.dtype == "float32" else None
+        c = replace(c, product=folding) if folding and c.may_fold(weights, data) else c
+        if c.product.weight == "float32" and is_disabled(NARROWING):
+            return c.holding(weights, "float32")
+        halves = cpu.widens_float16 or cpu.portable  # one copy serves all its CPUs
         return c.holding(weights, narrowest(weights, c.product.weight, halves=halves))
 
     def _integer_product(self, group: Contracting, data: Formula) -> Product:

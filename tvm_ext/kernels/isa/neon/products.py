@@ -43,7 +43,7 @@ class ElementCost(StepCost):
     steps_per_load: int = 1
     spread_cycles: float = 0  # for each pixel, if the instruction has no form by element
 
-    def cycles(self, pixels: int, vectors: int, waiting_cycles: float) -> float:
+    def cycles(self, pixels: int, vectors: float, waiting_cycles: float) -> float:
         loads = ceil_div(pixels, self.pixels_per_load) / self.steps_per_load
         limit = max(
             pixels * vectors / self.products_per_cycle,
@@ -54,7 +54,7 @@ class ElementCost(StepCost):
         limit += self.pixel_cycles * loads + self.spread_cycles * pixels
         return limit + self.vector_cycles * vectors + self.loop_cycles
 
-    def ending_cycles(self, pixels: int, vectors: int) -> float:
+    def ending_cycles(self, pixels: int, vectors: float) -> float:
         groups = ceil_div(pixels, LANES) + (pixels % LANES == 3)  # three take two stores
         return 16 * self.loop_cycles + vectors * (
             4 * self.vector_cycles + groups * self.group_cycles

@@ -12,6 +12,7 @@ from tvm_ext.kernels.emit.vectors import (
 from tvm_ext.kernels.isa.cpu import KIB, Cpu
 from tvm_ext.kernels.isa.depthwise import Depthwise
 from tvm_ext.kernels.isa.product import Product, fit_bytes
+from tvm_ext.kernels.isa.x86.half_vectors import Folding
 from tvm_ext.kernels.isa.x86.products import (
     COST,
     HEADROOM,
@@ -47,6 +48,9 @@ class X86(Cpu):
 
     def float_product(self) -> Product:
         return Product(self.core.step, spare_registers=1 if "fma" in self.features else 2)
+
+    def folding_product(self) -> Product | None:
+        return Folding(self.core.step, run_steps=2) if self.lanes == 16 else None
 
     def integer_product(self, inputs: Bounds, weights: Bounds) -> Product:
         if self._has_vnni and fit_bytes(inputs, weights):
