@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tvm_ext
-from tests.frontend.onnx_files import write
+from tests.frontend.onnx_files import write, write_cases
 from tests.frontend.tflite_files import compiled
 from tvm_ext.checking.peers import run_onnx_runtime
 from tvm_ext.checking.running import run_executor
@@ -40,6 +40,14 @@ def test_an_untaken_branch_does_not_trap(tmp_path):
     path = write(tmp_path, text, zero=np.int32(0), one=np.int32(1), two=np.int32(2))
     x = np.int32([-(2**31), 5, -6, 7])  # the first also traps on a division by -1
     assert_matches_for_each(path, x=[x] * 5, n=np.int32([3, 2, 1, 0, -1]))
+
+
+def test_no_divisor_ends_the_process(tmp_path):
+    """ONNX Runtime fails on these."""
+    executor = compiled(write_cases(tmp_path, "int32[3] x, int32[3] n", ["Div(x, n)", "Mod(x, n)"]))
+    inputs = {"x": np.int32([7, -(2**31), -7]), "n": np.int32([0, -1, 2])}
+    results = [y.tolist() for y in run_executor(executor, inputs)]
+    assert results == [[7, -(2**31), -3], [0, 0, 1]]
 
 
 LOOP = """g (int32 x, int32 n) => ({outputs}) {{

@@ -32,6 +32,10 @@ def test_tflite_shape_arithmetic_and_int8_rows(tmp_path):
     one = [m.const([number]) for number in (0, 1, 1)]
     batch = m.op("STRIDED_SLICE", [shape, *one], "int32", options="StridedSlice", shrinkAxisMask=1)
     wanted = m.op("PACK", [batch, m.const(-1), m.const(3)], "int32", options="Pack", valuesCount=3)
+    ends = [m.const(numbers) for numbers in ([0, -1, 0, 1], [0, 0, 0, 4], [1, 1, 1, 2])]
+    masks = {"beginMask": 1, "endMask": 1, "shrinkAxisMask": 2, "newAxisMask": 4}
+    m.op("STRIDED_SLICE", [x, *ends], options="StridedSlice", **masks)
+    m.op("SLICE", [x, m.const([0, 0, 2]), m.const([-1, 1, 3])])
     rows = m.op("QUANTIZE", [m.op("RESHAPE", [x, wanted])], "int8", (0.02, 3))
     weight = m.const(m.rng.integers(-127, 128, (5, 3)), "int8", (0.01, 0))
     m.op("FULLY_CONNECTED", [rows, weight, -1], "int8", (0.03, -2), options="FullyConnected")
@@ -63,6 +67,23 @@ def test_tflite_windows_along_a_free_width(tmp_path):
         inputs = {"x": floats(1, 5, width, 3)}
         expected = run_litert(model.read_bytes(), inputs)
         assert not difference(expected, list(session.run(inputs).values()))
+
+
+def test_onnx_runtimes_grouped_attention_takes_a_growing_cache(tmp_path):
+    text = """layer (float[b, t, 64] x, float[b, 1, p, 16] pk, float[b, 1, p, 16] pv,
+                     int32[b, n] mask) => (y, k, v) {
+        counts = ReduceSum(mask, axis)  last = Sub(counts, one)
+        length = Shape<start=1>(mask)  total = Cast<to=6>(length)
+        y, k, v = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1, do_rotary=1>(
+            x, "", "", pk, pv, last, total, cos, sin) }"""
+    tables = {"cos": floats(16, 8), "sin": floats(16, 8)[::-1]}
+    model = write(tmp_path, text, axis=np.array([1]), one=np.int32(1), **tables)
+    feeds = [
+        {"x": floats(b, t, 64), "pk": floats(b, 1, p, 16), "pv": floats(b, 1, p, 16) ** 2}
+        | {"mask": np.ones((b, p + t), "int32")}
+        for b, t, p in [(2, 5, 0), (2, 1, 5), (1, 8, 8), (1, 1, 0)]
+    ]
+    assert_matches_at_all(model, compiled(model, {"b": 2, "t": 8, "p": 8, "n": 16})[0], feeds)
 
 
 def test_deep_products_take_free_rows_and_weights_in_two_bytes(tmp_path):

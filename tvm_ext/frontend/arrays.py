@@ -277,6 +277,17 @@ def log_softmax(x: Tensor, axis: int) -> Tensor:
     )
 
 
+def harmless_division(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Operands with the same quotient and remainder that cannot trap. A divisor of 0 becomes 1."""
+    is_safe = b.array is not None and not np.isin(b.array, (0, -1)).any()
+    if b.is_float or is_safe or (a.known is not None and b.sizes is not None):
+        return a, b
+    b = where(b.equals(0), b.like(1), b)
+    if b.dtype.startswith("int"):  # -1 would trap on the lowest integer
+        return where(b.equals(-1), -a, a), where(b.equals(-1), b.like(1), b)
+    return a, b
+
+
 def floor_mod(a: Tensor, b: Tensor) -> Tensor:
     remainder = elementwise("mod", a, b)
     signs_differ = where(b < 0, remainder > 0, remainder < 0)

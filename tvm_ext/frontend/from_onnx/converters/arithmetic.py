@@ -18,7 +18,7 @@ from tvm_ext.ir.builder import (
     supported,
     where,
 )
-from tvm_ext.support.errors import Error, Unsupported
+from tvm_ext.support.errors import Unsupported
 
 _UNARY = {
     "BitwiseNot": "bitwise_not",
@@ -71,7 +71,7 @@ converts_plainly(
 def binary(node: Node, *operands: Tensor) -> Tensor:
     operands = operands[0], *(_aligned(node, operands[0], x) for x in operands[1:])
     if node.op == "Div":
-        operands = operands[0], _divisor(node, operands[1])
+        operands = arrays.harmless_division(*operands)
     return functools.reduce(functools.partial(elementwise, _BINARY[node.op]), operands)
 
 
@@ -80,17 +80,6 @@ def _aligned(node: Node, a: Tensor, b: Tensor) -> Tensor:
     if "axis" not in node.attrs:
         return b
     return b.reshape(*b.shape, *[1] * (a.rank - a.axis(node["axis"]) - b.rank))
-
-
-def _divisor(node: Node, divisor: Tensor) -> Tensor:
-    """Integers trap on 0 and -1, so a branch that is not taken divides by 1 instead."""
-    if divisor.is_float or (divisor.array is not None and (divisor.array > 0).all()):
-        return divisor
-    if node.taken:
-        return where(node.taken, divisor, 1)
-    if divisor.array is not None and not divisor.array.all():
-        raise Error("it divides integers by zero")
-    return divisor
 
 
 @converts("Pow")
@@ -106,7 +95,7 @@ def power(node: Node, x: Tensor, exponent: Tensor) -> Tensor:
 
 @converts("Mod")
 def modulo(node: Node, a: Tensor, b: Tensor) -> Tensor:
-    b = _divisor(node, b)
+    a, b = arrays.harmless_division(a, b)
     truncated = node["fmod"] or a.dtype.startswith("uint")
     return elementwise("mod", a, b) if truncated else arrays.floor_mod(a, b)
 

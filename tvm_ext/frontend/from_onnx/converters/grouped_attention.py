@@ -12,6 +12,7 @@ from tvm_ext.frontend.from_onnx.converters.attention import (
 )
 from tvm_ext.frontend.from_onnx.converters.rotary import positions_from, rotated
 from tvm_ext.frontend.from_onnx.node import Node, converts
+from tvm_ext.ir import assumptions
 from tvm_ext.ir.builder import Tensor, elementwise, emit, where
 from tvm_ext.support.errors import Unsupported
 
@@ -55,7 +56,7 @@ def group_query_attention(
     if cap := node.get("softcap"):
         scores = elementwise("tanh", scores / cap) * cap
     if score_bias:
-        scores += score_bias.resize((*score_bias.shape[:3], capacity))
+        scores += _with_length(score_bias, 3, capacity)
     masked = lowered_unless(_visible(node, starts, lengths, tokens, capacity), scores)
     is_smooth = node.get("smooth_softmax") == 1
     weights = _softmax(masked, sinks or (masked.like(0) if is_smooth else None))
@@ -78,8 +79,8 @@ def _in_heads(node: Node, query: Tensor, key: Tensor | None, value: Tensor | Non
 
 def _capacity(node: Node, total: Tensor, past: int, tokens: int) -> int:
     """The length of the present: a past may grow by the new tokens, or have room for them."""
-    if total.array is not None:
-        return max(total.array.item(), past)
+    if total.known is not None:
+        return assumptions.greatest(total.ints()[0], past)
     if past and any(node.outputs[1:]):
         raise Unsupported(
             "the shape of its present depends on the data, since total_sequence_length is "
@@ -93,12 +94,18 @@ def _appended(past: Tensor | None, new: Tensor, starts: Tensor, capacity: int) -
     batch, heads, tokens, depth = new.shape
     shape = batch, heads, capacity, depth
     if past is None or not past.size or tokens == capacity:
-        return new.resize(shape)
+        return _with_length(new, 2, capacity)
     offsets = token_numbers(capacity).reshape(-1, 1) - starts.reshape(-1, 1, 1, 1)
     if tokens != 1:
-        sources = arrays.broadcast(offsets.clip(0, tokens - 1), shape)
+        sources = arrays.broadcast(arrays.wrapped(offsets, tokens), shape)
         new = emit(relay.gather, new, 2, sources)
-    return where(offsets < 0, past.resize(shape), where(offsets < tokens, new, 0))
+    return where(offsets < 0, _with_length(past, 2, capacity), where(offsets < tokens, new, 0))
+
+
+def _with_length(x: Tensor, axis: int, length: int) -> Tensor:
+    """Cut, or filled up with zeros."""
+    x = x.sliced({axis: slice(length)})
+    return arrays.pad(x, [(0, (a == axis) * (length - x.shape[axis])) for a in range(x.rank)])
 
 
 def _visible(node: Node, starts: Tensor, lengths: Tensor, queries: int, keys: int) -> Tensor:

@@ -82,11 +82,7 @@ def power(op: Operator, x: Tensor, exponent: Tensor) -> Tensor:
 @converts(REAL, "DIV")
 @converts(SELECTING, "FLOOR_DIV", "FLOOR_MOD")
 def divide(op: Operator, a: Tensor, b: Tensor) -> Tensor:
-    """LiteRT fails on an integer divisor of zero. Here it counts as one, so nothing traps."""
-    if not b.is_float and (b.array is None or np.isin(b.array, (0, -1)).any()):
-        b = where(b.equals(0), b.like(1), b)
-        if b.dtype.startswith("int"):  # -1 would trap on the lowest integer
-            a, b = where(b.equals(-1), -a, a), where(b.equals(-1), b.like(1), b)
+    a, b = arrays.harmless_division(a, b)
     if op.name == "FLOOR_MOD":
         return arrays.floor_mod(a, b)
     return scales.fused(op, elementwise("divide" if op.name == "DIV" else "floor_divide", a, b))

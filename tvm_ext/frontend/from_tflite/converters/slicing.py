@@ -1,10 +1,9 @@
 """Slices. The data may say where one starts, as long as its length is fixed."""
 
-import numpy as np
-
 from tvm_ext.frontend import arrays
 from tvm_ext.frontend.from_tflite.storage import Operator
 from tvm_ext.frontend.from_tflite.table import SELECTING, converts
+from tvm_ext.ir import assumptions
 from tvm_ext.ir.builder import Tensor
 from tvm_ext.support.errors import Error, Unsupported
 
@@ -32,7 +31,8 @@ def slice_(op: Operator, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
         zip(x.shape, begin.ints(), size.ints(), strict=True)
     ):
         slices[axis] = slice(start, extent if count == -1 else start + count)
-        if not 0 <= start <= slices[axis].stop <= extent:
+        stop = slices[axis].stop
+        if any(map(assumptions.is_negative, (start, stop - start, extent - stop))):
             raise Error(f"{count} values from {start} on lie outside an axis of {extent}")
     return x.sliced(slices)
 
@@ -70,10 +70,20 @@ def strided_slice(op: Operator, x: Tensor, begin: Tensor, end: Tensor, strides: 
 
 def _indexed(x: Tensor, index: list) -> Tensor:
     """NumPy's `x[index]`, for numbers, slices, None and an ellipsis."""
-    shape = np.broadcast_to(0, x.shape)[tuple(index)].shape
+    if ... not in index:
+        index = [*index, ...]
+    at, spare = index.index(...), x.rank - sum(part is not None for part in index) + 1
+    if spare < 0:
+        raise Error(f"it slices more axes than a tensor of shape {x.shape} has")
+    index = [*index[:at], *[slice(None)] * spare, *index[at + 1 :]]
     kept = [part for part in index if part is not None]
-    if ... in kept:
-        at = kept.index(...)
-        kept[at : at + 1] = [slice(None)] * (x.rank - len(kept) + 1)
     slices = [part if isinstance(part, slice) else slice(part, part + 1 or None) for part in kept]
-    return x.sliced(dict(enumerate(slices))).reshape(*shape)
+    y, shape = x.sliced(dict(enumerate(slices))), []
+    extents = iter(y.shape)
+    for part in index:
+        extent = 1 if part is None else next(extents)
+        if isinstance(part, slice | None):
+            shape.append(extent)
+        elif not assumptions.equate(extent, 1):
+            raise Error(f"the index {part} lies outside a tensor of shape {x.shape}")
+    return y.reshape(*shape)
