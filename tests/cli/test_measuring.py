@@ -11,7 +11,7 @@ import tvm_ext
 from tests.cli import models
 from tests.support import ROOT, run, shared
 from tvm_ext.checking.comparison import largest_error
-from tvm_ext.cli import demo_network
+from tvm_ext.cli import demo_network, timing
 from tvm_ext.cli.arguments import parse
 
 
@@ -49,6 +49,11 @@ def test_bench_takes_a_library_and_tells_of_the_default_threads(cli, library, mo
     assert re.search(r"conv2d\w+ .*% +tvm_ext", result.out)
     assert "chart times" in Path("r.html").read_text()
     cli("bench", library, "--stock").fails_with("compiled already", "--stock")
+
+
+def test_a_region_in_a_library_of_the_first_release_is_its_back_ends():
+    node = {"name": "region", "attrs": {"func_name": "tvmgen_my_net_tvm_ext_ethos_u_main_0"}}
+    assert timing._origin(node, "my_net").by == "ethos-u"
 
 
 def test_demo_compares_with_stock(cli, monkeypatch):

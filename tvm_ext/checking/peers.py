@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ext.frontend.formats import Format, identify
+from tvm_ext.frontend.formats import HEAD_BYTES, Format, identify
 from tvm_ext.ir.modules import Arrays
 from tvm_ext.support.errors import Error, import_extra
 
@@ -23,17 +23,21 @@ class Peer:
 
     def __init__(self, path: Path, signature: str | None = None) -> None:
         self._path, self._signature = path, signature
-        self._format = identify(path.read_bytes())
+        with path.open("rb") as file:
+            self._format = identify(file.read(HEAD_BYTES))
         self.name = LITERT if self._format is Format.TFLITE else "ONNX Runtime"
 
     def run(self, inputs: Arrays, tuned: int = 0) -> list[np.ndarray]:
         """`tuned` is one of `TUNINGS`: 0 for plain arithmetic, up to 2 for what users get."""
         if self._format is Format.TFLITE:
-            content = self._path.read_bytes()
-            return run_litert(content, inputs, _LITERT_KERNELS[tuned], self._signature)
+            return run_litert(self._content, inputs, _LITERT_KERNELS[tuned], self._signature)
         if self._format is not Format.ONNX:
             raise Error(f"{self._path}: only ONNX and TFLite models have a runtime of their own.")
         return _outputs(_session(self._path, tuned) if tuned else self._plain_session, inputs)
+
+    @cached_property
+    def _content(self) -> bytes:
+        return self._path.read_bytes()
 
     @cached_property
     def _plain_session(self) -> Any:

@@ -35,8 +35,8 @@ class Library:
         stamp = Stamp.of_graph(self.graph)
         if stamp and (obstacle := obstacle_to_running(stamp)):
             raise Error(_cannot_run(obstacle))
-        self._name = stamp.mod_name if stamp else "default"
-        self.executor = GraphModule(factory[self._name](tvm.cpu()))
+        self.name = stamp.mod_name if stamp else "default"
+        self.executor = GraphModule(factory[self.name](tvm.cpu()))
         self.inputs = self._read_inputs()
         self.outputs = [f"output_{number}" for number in range(len(self.graph["heads"]))]
 
@@ -60,7 +60,7 @@ class Library:
         return list(self.executor.module.time_evaluator("run", tvm.cpu(), 1, repeat=3)().results)
 
     def profiler(self, inputs: Mapping[str, np.ndarray]) -> tvm.runtime.PackedFunc:
-        executor = GraphModule(self._factory["debug_create"](self._name, tvm.cpu()))
+        executor = GraphModule(self._factory["debug_create"](self.name, tvm.cpu()))
         run_executor(executor, inputs)
         return executor.module["profile"]
 

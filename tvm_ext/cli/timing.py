@@ -43,16 +43,20 @@ def kernel_times(library: Library, inputs: Mapping[str, np.ndarray]) -> list[dic
             "node": index,
             "name": node["name"],
             "seconds": min(c["Duration (us)"]["microseconds"] for c in calls) / 1e6,
-            **_origin(node).to_dict(),
+            **_origin(node, library.name).to_dict(),
         }
         for (index, node), *calls in zip(nodes, *runs, strict=True)
         if node["attrs"]["func_name"] != "__nop"
     ]
 
 
-def _origin(node: dict) -> Origin:
+def _origin(node: dict, mod_name: str) -> Origin:
     """What a graph alone tells. TVM's kernels are named after what they fuse."""
-    if compiler := node["attrs"].get("Compiler"):
+    # Early releases name a region's compiler only in its symbol.
+    region = re.fullmatch(
+        rf"tvmgen_{re.escape(mod_name)}_(\w+)_main_\d+", node["attrs"]["func_name"]
+    )
+    if compiler := node["attrs"].get("Compiler") or (region and region[1]):
         return Origin(by=backend_name(compiler))
     if re.match(r"(tvmgen_\w+_)?fused_", node["name"]):
         return Origin(by="tvm", reason="a library does not say why; give the model to see that")

@@ -5,6 +5,7 @@ import re
 
 from tvm_ext.frontend.errors import Refusal
 
+HEAD_BYTES = 65536  # all that `identify` looks at
 _EXPORT = "Export the model with torch.onnx.export, and give that file."
 _UNPACK = "Unpack it, and give the model inside."
 _CONVERT = "Convert the model to ONNX or TFLite."
@@ -43,7 +44,7 @@ def identify(content: bytes) -> Format:
         raise Refusal("the file is empty. Download or export the model again.")
     if content[4:8] == b"TFL3":
         return Format.TFLITE
-    head = content[:65536]
+    head = content[:HEAD_BYTES]
     for pattern, message in _NO_MODELS:
         if re.match(pattern, head, re.DOTALL):
             raise Refusal(f"this is {message}")
