@@ -1,5 +1,9 @@
 """The user's hooks, strategies and TIR passes do what they do under `relay.build`."""
 
+import gc
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import tvm
@@ -29,6 +33,34 @@ def test_none_of_tvms_hooks_is_taken_for_the_users():
     for target in ("llvm", "llvm -device=arm_cpu -mtriple=aarch64-linux-gnu"):
         found = [users_hooks(op, tvm.target.Target(target), alters_layouts=True) for op in ours]
         assert not any(found)
+
+
+def test_what_the_garbage_collector_calls_is_no_hook():
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(lambda *_: None)
+    gc.set_threshold(1)
+    try:
+        assert not users_hooks("nn.conv2d", tvm.target.Target("llvm"), alters_layouts=True)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.pop()
+
+
+def test_asking_reads_no_symbols_and_later_errors_still_arrive():
+    script = """
+import tvm
+from tvm_ext.customization.hooks import users_hooks
+pages = lambda: int(open("/proc/self/statm").read().split()[1])
+target, before = tvm.target.Target("llvm"), pages()
+users_hooks("nn.conv2d", target, alters_layouts=True)
+print(pages() - before)
+try:
+    tvm.runtime.convert(lambda: 1 / 0)()
+except ZeroDivisionError:
+    print(pages() - before)
+"""
+    asked, raised = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+    assert asked < raised / 2
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,8 @@ a generic function's entry for a target key. So the hook is called and stopped a
 Python enters the code that it dispatches to. None of that code runs.
 """
 
-import contextlib
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from inspect import CO_VARARGS
 from types import FrameType
 
 import tvm
@@ -61,10 +59,8 @@ def _is_users(name: str, op: str, target: Target) -> bool:
     hook, found = relay.op.get(op).get_attr(name), []
 
     def watch(frame: FrameType, event: str, _: object) -> None:
-        # What the garbage collector calls meanwhile has fewer arguments than a hook.
-        is_hook = frame.f_code.co_argcount >= 3 or frame.f_code.co_flags & CO_VARARGS
         is_dispatched = event == "call" and _package(frame.f_back) in _DISPATCHERS
-        if is_hook and is_dispatched and _package(frame) not in _STOCK_PACKAGES:
+        if is_dispatched and _package(frame) not in _STOCK_PACKAGES and _has_operands(frame):
             found.append(frame.f_code)
             raise _Stop
 
@@ -75,13 +71,22 @@ def _is_users(name: str, op: str, target: Target) -> bool:
         [] if name != STRATEGY else None,
         target if name == STRATEGY else None,
     ]
-    with target, stock.quiet_and_offline(), contextlib.suppress(Exception):
+    with target, stock.quiet_and_offline(), stock.ignoring_errors():
         sys.setprofile(watch)
         try:
             hook(*arguments[: _HOOKS[name]])
         finally:
             sys.setprofile(None)
     return bool(found)
+
+
+def _has_operands(frame: FrameType) -> bool:
+    """A hook gets the call's operands. What the garbage collector calls meanwhile does not."""
+    arguments = [*frame.f_locals.values()]
+    for packed in frame.f_locals.values():
+        if type(packed) in (tuple, dict):
+            arguments += packed.values() if type(packed) is dict else packed
+    return any(type(argument) is tvm.ir.Array for argument in arguments)
 
 
 def _package(frame: FrameType | None) -> str:

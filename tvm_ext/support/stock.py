@@ -11,6 +11,7 @@ from typing import Any
 
 import tvm
 from tvm import relay
+from tvm._ffi.base import _LIB
 from tvm.autotvm import tophub
 from tvm.relay.backend import te_compiler
 
@@ -73,8 +74,9 @@ def is_enabled(stock_pass: tvm.transform.Pass) -> bool:
 
 
 # TVM's loggers and the environment belong to the whole process, so changing them for a while would
-# reach into other threads' builds. The two hooks below ask this instead, which each thread has.
+# reach into other threads' builds. The hooks below ask these instead, which each thread has.
 _quiet = ContextVar("quiet", default=False)
+_ignores_errors = ContextVar("ignores_errors", default=False)
 
 
 @contextlib.contextmanager
@@ -87,6 +89,26 @@ def quiet_and_offline() -> Iterator[None]:
         _quiet.reset(token)
 
 
+@contextlib.contextmanager
+def ignoring_errors() -> Iterator[None]:
+    """Suppress errors, and keep TVM from tracing those of Python callbacks. Only in a new thread.
+
+    The first backtrace of a process reads all symbols, which takes 0.2 s and 40 MiB. Without the
+    callback's error, TVM raises the thread's last one, which in a new thread is blank.
+    """
+    token = _ignores_errors.set(True)
+    try:
+        with contextlib.suppress(Exception):
+            yield
+    finally:
+        _ignores_errors.reset(token)
+
+
+def _record_error(error: object, record: Any = _LIB.TVMAPISetLastPythonError) -> None:
+    if not _ignores_errors.get():
+        record(error)
+
+
 def _tophub_location(stock_location: Callable[[], str] = tophub._get_tophub_location) -> str:
     offline = _quiet.get() and tophub.AUTOTVM_TOPHUB_LOC_VAR not in os.environ
     return tophub.AUTOTVM_TOPHUB_NONE_LOC if offline else stock_location()
@@ -97,6 +119,7 @@ def _is_heard(record: logging.LogRecord) -> bool:
 
 
 tophub._get_tophub_location = _tophub_location
+_LIB.TVMAPISetLastPythonError = _record_error
 # TVM reads all its build settings anew for each extent of each operator that it lowers.
 te_compiler.libinfo = functools.cache(te_compiler.libinfo)
 for _name in ("autotvm", "strategy", "te_compiler", "topi"):
