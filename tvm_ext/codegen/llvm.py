@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import tvm
 from tvm import tir
 
+from tvm_ext.codegen import short_pipeline
 from tvm_ext.codegen.bodies import Body, transform
 from tvm_ext.kernels import Cpu
 from tvm_ext.memory.program import ALIGNMENT
@@ -34,16 +35,14 @@ def compile_bodies(
     alone = "cl-opt" in target.attrs or ("system-lib" in runtime and runtime["system-lib"])
     shares = [bodies] if alone or in_one or len(bodies) <= _BODIES_PER_MODULE else _shares(bodies)
 
-    def optimize(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.runtime.Module:
-        with target:
-            return tvm.get_global_func("target.build.llvm")(mod, target)
-
     # Passes run here, under the caller's context; only LLVM runs on other threads.
     with ThreadPoolExecutor(workers(len(shares))) as pool:
         jobs = []
         for share in shares:
             mod = _module(share, callers, target).with_attr("runtime", runtime)
-            jobs.append(pool.submit(optimize, mod, _leveled(target, share)))
+            jobs.append(
+                pool.submit(_optimized, mod, target, not alone and _suits_few_passes(share, target))
+            )
         return [job.result() for job in jobs]
 
 
@@ -57,12 +56,24 @@ def _shares(bodies: Sequence[Body | None]) -> list[Sequence[Body | None]]:
     return shares
 
 
-def _leveled(target: tvm.target.Target, bodies: Sequence[Body | None]) -> tvm.target.Target:
-    """On x86, level 3 only makes more copies of our kernels' loops. TVM's kernels count on it."""
-    are_ours = all(body is None or body.is_ours for body in bodies)
-    if not are_ours or architecture(triple(target)) != "x86_64":
-        return target
-    return tvm.target.Target({"opt-level": 2, **target.export()})
+def _suits_few_passes(bodies: Sequence[Body | None], target: tvm.target.Target) -> bool:
+    """TVM's kernels count on level 3, and so do ours for Arm. The user's options go to TVM."""
+    return (
+        all(body is None or body.is_ours for body in bodies)
+        and architecture(triple(target)) == "x86_64"
+        and not any(option in target.attrs for option in ("opt-level", "jit"))
+        and short_pipeline.is_available()
+    )
+
+
+def _optimized(
+    mod: tvm.IRModule, target: tvm.target.Target, few_passes: bool
+) -> tvm.runtime.Module:
+    if few_passes:
+        plain = tvm.target.Target({**target.export(), "opt-level": 0})
+        return short_pipeline.optimized(_optimized(mod, plain, False))
+    with target:
+        return tvm.get_global_func("target.build.llvm")(mod, target)
 
 
 def empty_module(target: str) -> tvm.runtime.Module:
