@@ -15,7 +15,7 @@ def layers(make):
     image = relay.transpose(make.input(1, 13, 21, 3), (0, 3, 1, 2))
     x = relay.nn.relu(make.conv(image, 3, 24, 3, padding=1))
     odd = relay.sigmoid(make.conv(x, 24, 37, (1, 3), padding=(0, 1)))
-    return [make.conv(odd, 37, 72), relay.nn.dense(make.input(9, 35), make.weight(5, 35))]
+    return [make.conv(odd, 37, 72), relay.nn.dense(make.input(9, 35), make.weight(21, 35))]
 
 
 def folding(outputs):

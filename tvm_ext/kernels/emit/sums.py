@@ -26,7 +26,7 @@ class Sums:
         return self
 
     def settled(self) -> Array:
-        """The finished sums, by pixel and then by vector."""
+        """The finished sums, by pixel and then by vector. A tile may be drained in parts."""
         return self.registers
 
     def lane_totals(self) -> Value:

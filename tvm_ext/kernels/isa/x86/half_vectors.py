@@ -21,13 +21,16 @@ class _FoldedSums(Sums):
         return super().start()
 
     def settled(self) -> Array:
-        zero = literal(0, self.dtype, self.lanes)
-        for pixel in self.code.loop(self.pixels, unroll=True):
-            slot = (pixel + 1) * self.vectors - 1
-            both = self.registers.load(slot), zero
-            even, odd = (pick(both, range(n, 2 * self.lanes, 2)) for n in (0, 1))
-            self.code.store(self.registers, slot, even + odd)
-        return self.registers
+        code, zero = self.code, literal(0, self.dtype, self.lanes)
+        totals = code.registers(self.registers.dtype, self.pixels * self.vectors)
+        for pixel in code.loop(self.pixels, unroll=True):
+            for vector in range(self.vectors):
+                total = self.registers.load(slot := pixel * self.vectors + vector)
+                if vector == self.vectors - 1:
+                    even, odd = (pick([total, zero], range(n, 2 * self.lanes, 2)) for n in (0, 1))
+                    total = even + odd
+                code.store(totals, slot, total)
+        return totals
 
 
 @dataclass(frozen=True)
