@@ -1,5 +1,9 @@
 """Small graphs, and running them through the kernels."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
 import numpy as np
 import tvm
 from tvm import relay
@@ -64,5 +68,18 @@ class Checked:
         selected = select(self.mod, target, choose)
         with tvm.transform.PassContext():
             library = compile_library(selected, resolve_target(target))
-        assert_close(self.expected, run(library, self.inputs), rtol=1e-4, atol=1e-4)
+        results = run(library, self.inputs)
+        assert_close(self.expected, results, rtol=1e-4, atol=1e-4)
+        for alone, shared in zip(results, run_on_five_threads(library, self.inputs), strict=True):
+            np.testing.assert_array_equal(alone, shared)
         return selected
+
+
+def run_on_five_threads(library, inputs):
+    def in_a_new_pool():  # TVM has one for each calling thread
+        tvm.get_global_func("runtime.config_threadpool")(1, 5)
+        assert tvm.runtime.num_threads() == 5
+        return run(library, inputs)
+
+    with mock.patch.dict(os.environ, TVM_NUM_THREADS="5"), ThreadPoolExecutor(1) as caller:
+        return caller.submit(in_a_new_pool).result()

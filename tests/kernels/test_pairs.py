@@ -9,13 +9,15 @@ import tvm
 from tvm import relay
 
 import tvm_ext
-from tests.kernels.graphs import HOST, Checked, Maker
+from tests.kernels.graphs import HOST, Checked, Maker, run_on_five_threads
 from tests.support import module, run
+from tvm_ext.checking.comparison import assert_close
 from tvm_ext.codegen import compile_library
 from tvm_ext.ir.graph import constant
 from tvm_ext.kernels import Cpu, SelectKernels
 from tvm_ext.kernels.isa.cores import core_of
 from tvm_ext.kernels.kernel import schedules_of
+from tvm_ext.kernels.loops import pairs
 from tvm_ext.kernels.loops.balancing import balance
 from tvm_ext.support.target import resolve_target
 
@@ -42,10 +44,10 @@ def compiled(mod, core, rank=0):
         return compile_library(selected, target), len(chosen)
 
 
-def dense(weights, core):
+def dense(weights, core, *, is_paired=True):
     x = relay.var("x", shape=(ROWS, weights.shape[1]))
     library, count = compiled(module(relay.nn.dense(x, constant(weights, "float32"))), core)
-    assert count == 1
+    assert count == is_paired
     return lambda data: run(library, {"x": data.astype("float32")})[0]
 
 
@@ -92,14 +94,17 @@ def test_zeros_infinities_and_nan_stay_in_their_rows(core):
     assert (got[1] != in_pairs[1]).any()  # so ordinary rows do take the other path
 
 
-@pytest.mark.parametrize("kind", ["apart", "infinite", "float16"])
-def test_special_weights(kind):
+@pytest.mark.parametrize("kind", ["apart", "infinite", "unsampled", "float16"])
+def test_special_weights(kind, monkeypatch):
     x, weights = normal(7, ROWS, DEPTH), normal(8, UNITS, DEPTH)
     if kind == "apart":  # one output takes a huge input, which the others must not feel
         x[:, 0], weights[1:, 0] = 1e9, 0
+    if kind == "unsampled":  # the kernel is chosen by some outputs, and must not trust that
+        monkeypatch.setattr(pairs, "_SAMPLED_OUTPUTS", UNITS // 2)
+        x[:, 0], weights[1, 0] = 1, 1e30
     weights[0, 0] = np.inf if kind == "infinite" else 1
     weights = weights.astype("float16" if kind == "float16" else "float32")
-    got = dense(weights, CORES[-1])(x)
+    got = dense(weights, CORES[-1], is_paired=kind in ("unsampled", "float16"))(x)
     assert_accurate(got[:, 1:], x, weights[1:])
     assert np.isinf(got[:, 0]).all() == (kind == "infinite")
 
@@ -124,6 +129,20 @@ def test_random_layers_and_schedules(seed):
     assert count >= 3
     for got, expected in zip(run(library, checked.inputs), checked.expected, strict=True):
         np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.skipif(HOST.lanes != 16, reason="only Zen 4's form is worth a whole image")
+@pytest.mark.parametrize(("rank", "dtype"), [(0, "float32"), (3, "float16")])
+def test_a_small_image_is_multiplied_whole_before_its_window(rank, dtype):
+    make = Maker(rank)
+    x = relay.nn.relu(make.conv(make.input(2, 8, 9, 7), 8, 100))
+    weight = constant(make.weight(200, 100, 1, 1).data.numpy().astype(dtype), "float32")
+    y = relay.nn.conv2d(x, weight) * make.input(1, 1, 9, 1)
+    checked = Checked([make.conv(y, 200, 200, 3, groups=200, strides=1 + rank % 2, padding=1)])
+    library, count = compiled(checked.mod, ("znver4", None), rank)
+    assert count == 1 and "conv2d_depthwise" in library.get_graph_json()
+    for runner in (run, run_on_five_threads):
+        assert_close(checked.expected, runner(library, checked.inputs), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize(

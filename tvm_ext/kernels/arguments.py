@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from tvm_ext.ir.index_map import View
 from tvm_ext.ir.operators.steps import PEAK, REDUCE
 from tvm_ext.kernels.emit.code import Array, Code
 from tvm_ext.kernels.emit.formula import SIMPLE, TRANSCENDENTAL, Formula
@@ -22,9 +23,14 @@ class Arguments:
     operands: Sequence[Array]
     packed: Sequence[Array]
     result: Array
+    # For tensors of which only some rows exist at a time: by operand, and as -1 for the result.
+    rings: Mapping[int, View] = field(default_factory=dict)
+
+    def find(self, operand: int, view: View) -> tuple[Array, View]:
+        return self.operands[operand], self.rings.get(operand, view)
 
     def finish(self, formula: Formula, place: Place, anchor: Value | None = None) -> None:
-        place.store(self.code, self.result, self.value(formula, place, anchor))
+        place.store(self.code, self.result, self.value(formula, place, anchor), self.rings.get(-1))
 
     def value(
         self, formula: Formula, place: Place, anchor: Value | None = None, *,
@@ -45,7 +51,7 @@ class Arguments:
             if not uses[number]:
                 continue
             if step.op == LOAD:
-                value = place.load(self.operands[step.detail[0]], step.detail[1])
+                value = place.load(*self.find(*step.detail))
             elif step.op == LITERAL:
                 value = literal(step.number, step.dtype, place.width)
             elif step.op == SIZE:

@@ -14,6 +14,7 @@ from tvm_ext.ir.late_weights import with_packed_weight
 from tvm_ext.ir.mutator import Mutator
 from tvm_ext.ir.passes import graph_pass
 from tvm_ext.kernels.arguments import Arguments
+from tvm_ext.kernels.chaining import chained
 from tvm_ext.kernels.emit.code import Code
 from tvm_ext.kernels.emit.halves import widening_by_bits
 from tvm_ext.kernels.isa.cpu import Cpu
@@ -23,7 +24,7 @@ from tvm_ext.kernels.packings import Packings
 from tvm_ext.kernels.ranges import RangeCode, on_extremes, range_readers
 from tvm_ext.kernels.select.assignment import assign_kernels
 from tvm_ext.kernels.select.formulas import stored_value
-from tvm_ext.kernels.select.matcher import Fused
+from tvm_ext.kernels.select.matcher import Fused, sources_of
 
 Chooser = Callable[[Kernel], Schedule | None]  # None leaves the choice to the cost model
 _A_VIEW = "strided_slice: it leaves out the range that a kernel appended to its result"
@@ -72,15 +73,16 @@ class _Selection(Mutator[relay.Expr]):
         self, assigned: Mapping[Node, Fused | str], choose: Chooser | None, packings: Packings
     ) -> None:
         super().__init__()
-        self.assigned, self.choose, self.packings = assigned, choose, packings
+        self.choose, self.packings = choose, packings
         self.functions: dict[tuple, tvm.tir.PrimFunc] = {}
         self.readers = range_readers(assigned)
         self.ranged = set(self.readers.values())
         self.extended: dict[Node, tuple[relay.Expr, TensorType]] = {}  # results with their range
+        schedules = {n: self._schedule(f) for n, f in assigned.items() if isinstance(f, Fused)}
+        self.schedules, self.assigned = schedules, chained(assigned, schedules, self.ranged)
 
     def sources(self, node: Node) -> Sequence[Node]:
-        fused = self.assigned[node]
-        return fused.operands.nodes if isinstance(fused, Fused) else node.inputs
+        return sources_of(node, self.assigned[node])
 
     def rebuild(self, node: Node, inputs: list[relay.Expr]) -> relay.Expr:
         fused = self.assigned[node]
@@ -100,7 +102,7 @@ class _Selection(Mutator[relay.Expr]):
         return self.packings.choose(fused, [best, *options])
 
     def _call(self, node: Node, fused: Fused, operands: list[relay.Expr]) -> relay.Expr:
-        kernel, schedule, types = fused.kernel, self._schedule(fused), fused.operand_types
+        kernel, schedule, types = fused.kernel, self.schedules[node], fused.operand_types
         if source := self.readers.get(node):
             position = fused.operands.nodes.index(source)
             operands[position], extended = self.extended[source]

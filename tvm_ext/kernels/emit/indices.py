@@ -53,6 +53,8 @@ def greatest(a: Index, b: Index) -> Index:
 
 def quotient(index: Index, by: int) -> Index:
     """Division of an index that is not negative."""
+    if isinstance(by, int) and by == 1:
+        return index
     if isinstance(index, int) and (index == 0 or isinstance(by, int)):
         return index and index // by
     return tir.truncdiv(as_expr(index), as_expr(by))

@@ -47,14 +47,14 @@ class Place:
             position[self.axis] = least(position[self.axis], splat(as_expr(self.last), self.lanes))
         return array.load(locate(view, self.shape, position))
 
-    def store(self, code: Code, array: Array, value: Value) -> None:
-        """Into an array that has this shape."""
-        if self.pixels == 1 or self._is_unbroken(View.whole(math.prod(self.shape))):
-            code.store(array, self.flat, value)
+    def store(self, code: Code, array: Array, value: Value, view: View | None = None) -> None:
+        """Into an array that has this shape, or through a view that keeps the lanes together."""
+        if self.pixels == 1 or self._is_unbroken(view or View.whole(math.prod(self.shape))):
+            code.store(array, locate(view, self.shape, self.position) if view else self.flat, value)
             return
         pieces = parts(code.hold(value), self.lanes)
         for place, piece in zip(self._each_pixel(), pieces, strict=True):
-            code.store(array, place.flat, piece)
+            place.store(code, array, piece, view)
 
     def _is_unbroken(self, view: View) -> bool:
         strides = [view.stride(self.shape, axis) for axis in (self.axis - 1, self.axis)]

@@ -14,10 +14,11 @@ from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, ceil_div, digits_of, least, quotient
 from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.kernel import Schedule, imbalance
+from tvm_ext.kernels.library.chain import Chainable, Footing, MakeRows, Read
 from tvm_ext.kernels.loops import winograd
 from tvm_ext.kernels.loops.contraction import ContractionKernel
 from tvm_ext.kernels.loops.ending import Ending
-from tvm_ext.kernels.loops.feed import Feed
+from tvm_ext.kernels.loops.form import Span, under
 from tvm_ext.kernels.loops.panel import Panel
 from tvm_ext.kernels.loops.tile import Tile, tiles
 from tvm_ext.kernels.loops.traffic import band_sizes, memory_cycles
@@ -28,7 +29,7 @@ _TILES_TRIED = 6
 
 
 @dataclass(frozen=True)
-class Convolution(ContractionKernel):
+class Convolution(ContractionKernel, Chainable):
     plan: winograd.Plan
     computed: Formula | None = None  # the packed weights, unless they are constant
     block: int = 0  # of their input channels
@@ -51,14 +52,15 @@ class Convolution(ContractionKernel):
         c, cpu, form = self.contraction, self.cpu, winograd.Rowwise(self.contraction, height)
         for tile in list(filter(self._keeps_groups, form.tiles(cpu)))[:_TILES_TRIED]:
             for band in band_sizes(form.groups):
-                if form.size_bytes(band, tile.pixels, tile.vectors) > cpu.stack_bytes:
+                schedule = Schedule(tile.pixels, tile.vectors, band * height, rows=height)
+                if form.size_bytes(schedule, band) > cpu.stack_bytes:
                     continue
                 bands, panels = ceil_div(form.groups, band), ceil_div(c.vectors, tile.vectors)
                 band_bytes, weight_bytes = band * form.group_bytes, form.stored.weight_bytes
                 cycles = tile.cycles + form.staging_cycles * bands * band / form.groups
                 cycles += memory_cycles(cpu, band_bytes, bands, weight_bytes, panels, cycles)
                 cycles *= imbalance(c.batch * bands * panels) if self.is_parallel else 1
-                yield cycles, Schedule(tile.pixels, tile.vectors, band * height, rows=height)
+                yield cycles, schedule
 
     def _keeps_groups(self, tile: Tile) -> bool:
         c = self.contraction
@@ -97,11 +99,7 @@ class Convolution(ContractionKernel):
             return []
         if schedule.winograd:
             return winograd.pack(self.plan, weights[0], schedule)
-        if schedule.rows:
-            return winograd.Rowwise(self.contraction, schedule.rows).pack(
-                weights[0], schedule.vectors
-            )
-        return self.contraction.pack(weights[0], schedule.vectors)
+        return winograd.form_of(self.contraction, schedule).pack(weights[0], schedule)
 
     def overwritable(self, schedule: Schedule) -> Formula | None:
         return self.epilogue
@@ -110,27 +108,23 @@ class Convolution(ContractionKernel):
         if schedule.winograd:
             winograd.Loops(self, self.plan, arguments, schedule).emit()
             return
-        code, c, band, packed = arguments.code, self.contraction, schedule.band, arguments.packed
-        rows, columns = c.window.rows.outputs, c.window.columns.outputs
-        bands, panels = ceil_div(rows, band), ceil_div(c.vectors, schedule.vectors)
-        feed: Feed
-        if schedule.rows:
-            form, tile = winograd.Rowwise(c, schedule.rows), (schedule.pixels, schedule.vectors)
-            feed = winograd.RowwiseFeed(arguments, form, self.data, band // form.height, tile)
-            c = form.stored
-        else:
-            feed = Feed(arguments, c, self.data, band, columns)
-        ending = Ending(arguments, self.epilogue, self.contraction.output_shape, c.product.total)
-        held = code.variable(-1) if feed.is_staged else None
-        count = band // feed.height * ceil_div(columns, schedule.pixels)
+        form, (rows, columns) = (
+            winograd.form_of(self.contraction, schedule),
+            self.contraction.window,
+        )
+        code, c, band, packed = arguments.code, form.stored, schedule.band, arguments.packed
+        bands, panels = ceil_div(rows.outputs, band), ceil_div(c.vectors, schedule.vectors)
+        maker = form.maker(arguments, self.data, schedule, band // form.height)
+        ending, held = self._ending(arguments), code.variable(-1)
+        count = band // form.height * ceil_div(columns.outputs, schedule.pixels)
         room = c.room(code, schedule.vectors, count, self._room_bytes(band))
         if self.computed:
             room = code.scratch("float32", c.panel_start(schedule.vectors))
         for image, number, panel in code.tasks(c.batch, bands, panels):
             top = number * band
-            if held:
+            if self.is_staged or schedule.rows:
                 with code.when_new(held, image * bands + number):
-                    feed.stage_rows(image, top)
+                    maker.stage_rows(image, top)
             for first, vectors in code.piece(panel, c.vectors, schedule.vectors):
                 tile, end = (schedule.pixels, vectors), c.panel_start(first + vectors)
                 if self.computed and room:
@@ -141,11 +135,43 @@ class Convolution(ContractionKernel):
                     )
                     weights = c.panel(packed, first, ahead)
                     weights = weights.widened(code, room, c.steps, vectors) if room else weights
-                for row in code.loop(
-                    quotient(least(band, rows - top) + (feed.height - 1), feed.height)
-                ):
-                    for *at, total in feed.rows(image, first, top, row, tile, ending, weights):
+                height = least(band, rows.outputs - top)
+                for row in code.loop(quotient(height + (form.height - 1), form.height)):
+                    for *at, total in maker.rows(image, first, top, row, tile, ending, weights):
                         ending.finish((image, *at, 0), total)
+
+    def _ending(self, arguments: Arguments) -> Ending:
+        c = self.contraction
+        return Ending(arguments, self.epilogue, c.output_shape, c.product.total)
+
+    def footing(self, schedule: Schedule) -> Footing | None:
+        if schedule.winograd or self.computed or self.contraction.narrow:
+            return None
+        form = winograd.form_of(self.contraction, schedule)
+        return Footing(
+            form.height, form.arrays, form.size_bytes(schedule), form.stored.weight_bytes
+        )
+
+    def reads(self, schedule: Schedule, rows: Span) -> list[Read]:
+        c = self.contraction
+        return [
+            (self.data, c.input_shape, under(c.window.rows, rows)),
+            (self.epilogue, c.output_shape, rows),
+        ]
+
+    def by_rows(self, arguments: Arguments, schedule: Schedule) -> MakeRows:
+        maker = winograd.form_of(self.contraction, schedule).maker(arguments, self.data, schedule)
+        ending = self._ending(arguments)
+
+        def make(image: Index, top: Index) -> None:
+            maker.stage_rows(image, top)
+            for first, vectors in arguments.code.pieces(self.contraction.vectors, schedule.vectors):
+                for *at, total in maker.rows(
+                    image, first, top, 0, (schedule.pixels, vectors), ending
+                ):
+                    ending.finish((image, *at, 0), total)
+
+        return make
 
     def _copy_panel(self, arguments: Arguments, room: Array, first: Index, vectors: int) -> Panel:
         code, c = arguments.code, self.contraction

@@ -105,6 +105,10 @@ class Matmul(ContractionKernel):
         return replace(self.contraction, product=self.paired)
 
     def schedules(self) -> list[Schedule]:
+        return [schedule for _, schedule in self.options()]
+
+    def options(self) -> list[tuple[float, Schedule]]:
+        """With their modelled cycles, best first."""
         found = [option for tile in self.tiles() for option in self._banded(tile, paired=False)]
         if self.paired:
             c = self.in_pairs
@@ -112,7 +116,7 @@ class Matmul(ContractionKernel):
                 self.cpu, c.product, self.modelled_rows, c.vectors, c.steps, overlap=True
             ):
                 found += self._banded(tile, paired=True)
-        return [schedule for _, schedule in sorted(found)]
+        return sorted(found)
 
     def _banded(self, tile: Tile, *, paired: bool) -> Iterator[tuple[float, Schedule]]:
         """The tile's schedules that fit, with their modelled cycles."""
@@ -301,5 +305,6 @@ class MatmulMatcher(Matcher):
         c, units = draft.contraction(group, data), group.matrices.units if group.matrices else None
         # A lookup reads a tied embedding from these panels, so they must hold it unscaled.
         is_tied = any(user.op == "take" for user in group.node.inputs[1].users)
-        paired = None if right or is_tied else pairs.product_for(self.cpu, c)
+        weights = None if is_tied else group.weights
+        paired = pairs.product_for(self.cpu, c, weights) if weights else None
         return draft.finish(Matmul(self.cpu, c, data, epilogue, units, right, paired), group)

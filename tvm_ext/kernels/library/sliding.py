@@ -26,13 +26,18 @@ from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import Value, convert, joined, lanes_of, literal, splat
 from tvm_ext.kernels.isa.cpu import KIB
 from tvm_ext.kernels.isa.depthwise import Depthwise, Row
-from tvm_ext.kernels.kernel import Kernel, Schedule, result_workload
+from tvm_ext.kernels.isa.product import Product
+from tvm_ext.kernels.kernel import Schedule, result_workload
+from tvm_ext.kernels.library.chain import Chainable, Footing, MakeRows, Read
+from tvm_ext.kernels.library.matmul import Matmul
+from tvm_ext.kernels.library.neighbour import Neighbour
 from tvm_ext.kernels.loops import pairs, winograd
 from tvm_ext.kernels.loops.contraction import Contraction, Source
 from tvm_ext.kernels.loops.ending import Ending
+from tvm_ext.kernels.loops.form import Span, in_groups, under
 from tvm_ext.kernels.loops.panel import UPPER_HALVES
-from tvm_ext.kernels.loops.ring import Neighbour, Ring
-from tvm_ext.kernels.loops.tile import MOST_PIXELS, Tile, even_sizes, tiles
+from tvm_ext.kernels.loops.ring import Ring
+from tvm_ext.kernels.loops.tile import MOST_PIXELS, Tile, even_sizes
 from tvm_ext.kernels.loops.window import (
     live_range,
     live_taps,
@@ -48,13 +53,13 @@ Reader = Callable[[Index, Index, int], Value]  # some encoded pixels, from (row,
 _TILES_TRIED = 4
 _EXACT_FLOAT = 2**24
 _WORTH_KEEPING_BYTES = 96 * KIB  # a smaller tensor stays in cache between kernels anyway
-_WORTH_PARTING = 0.9  # the share of its time that a product may take in a kernel of its own
+_WORTH_PAIRING = 0.9  # the share of its time that a product may take on the whole image at once
 _TALL_ROWS = 16, 48  # without a ring, and with one, which computes the rows at a cut twice
 _KEPT_WIDE_BYTES = 32 * KIB  # of weights, which each row would widen again
 
 
 @dataclass(frozen=True)
-class Sliding(Kernel):
+class Sliding(Chainable):
     """Sums are float32 unless `step` has integers. The matcher checks that either is exact."""
 
     operation: str  # "depthwise", "max_pool" or "avg_pool"
@@ -90,62 +95,53 @@ class Sliding(Kernel):
         sizes = [a.outputs if result else a.size for a in self.window]
         return (self.batch, self.chunks, *sizes, self.cpu.lanes)
 
-    def _tiles(self, neighbour: Neighbour | None) -> list[Tile]:
-        if neighbour is None:
-            return [Tile(0, 0, 0)]
-        c = neighbour.contraction
-        pixels = c.window.columns.outputs
-        return tiles(self.cpu, c.product, pixels, c.vectors, c.steps, overlap=False)
+    def _slab(self, schedule: Schedule) -> int:
+        """The chunks that pass through the stages together."""
+        return self.chunks if self.after else schedule.vectors or 1
 
-    def _leads(self) -> list[tuple[float, Schedule]]:
-        """The ways to compute the convolution before, with their cycles for one row of ours."""
-        share = self.window.rows.size / self.window.rows.outputs
-        found = [
-            (t.cycles * share, Schedule(t.pixels, t.vectors)) for t in self._tiles(self.before)
-        ]
-        for height in self.before.heights if self.before else ():
-            assert self.before
-            form = winograd.Rowwise(self.before.contraction, height)
-            for tile in form.tiles(self.cpu):
-                slabs = 1 if self.after else ceil_div(self.chunks, tile.vectors)
-                cycles = (tile.cycles + slabs * form.staging_cycles) / self.window.rows.outputs
-                found.append((cycles, Schedule(tile.pixels, tile.vectors, rows=height)))
-        return [
-            lead for lead in sorted(found) if self._scratch_bytes(lead[1]) <= self.cpu.stack_bytes
-        ]
+    @property
+    def _leading_arrays(self) -> int:
+        return self.before.form(Schedule()).arrays if self.before else 0
 
-    def _scratch_bytes(self, schedule: Schedule) -> int:
+    def _scratch_bytes(self, schedule: Schedule, slab: int) -> int:
         total = 0
         if self.before:
-            slab = self.chunks if self.after else schedule.vectors
-            total += Ring.size_bytes(
-                self.before.contraction, self.window.rows, self.step, slab, schedule
-            )
+            form = self.before.form(schedule)
+            total += Ring.size_bytes(form, schedule, self.window.rows, self.step, slab)
         if self.after:
             total += self.window.columns.outputs * self.after.contraction.pixel_bytes
         return total
 
     def schedules(self) -> list[Schedule]:
-        columns = self.window.columns
-        room = min(self.step.most_pixels(self.cpu.registers, columns), MOST_PIXELS)
+        cpu, (rows, columns) = self.cpu, self.window
+        room = min(self.step.most_pixels(cpu.registers, columns), MOST_PIXELS)
         widths = sorted(even_sizes(columns.outputs, room), key=partial(_row_cost, columns))
-        found, leads = [], self._leads()
+        leads = (
+            self.before.options(cpu, in_slabs=not self.after)
+            if self.before
+            else [(0.0, Schedule())]
+        )
+        leads = [
+            x
+            for x in sorted(leads)
+            if self._scratch_bytes(x[1], self._slab(x[1])) <= cpu.stack_bytes
+        ]
         direct = [lead for lead in leads if not lead[1].rows]
+        lasts, found = self.after.tiles(cpu) if self.after else [Tile(0, 0, 0)], []
         for cycles, first in {*leads[:_TILES_TRIED], *direct[: 2 * _TILES_TRIED]}:
-            for last in self._tiles(self.after)[:_TILES_TRIED]:
+            for last in lasts[:_TILES_TRIED]:
                 both = first.then(last.pixels, last.vectors)
                 for rank, width in enumerate(widths[:_TILES_TRIED]):
-                    found.append((cycles + last.cycles, rank, replace(both, width=width)))
+                    found.append(
+                        (cycles + rows.outputs * last.cycles, rank, replace(both, width=width))
+                    )
         return [schedule for *_, schedule in sorted(found)]
 
     def pack(self, weights: Sequence[np.ndarray], schedule: Schedule) -> list[np.ndarray]:
         """Weights come, and go, in the order of the stages. Depthwise ones are packed already."""
         left, packed = list(weights), []
-        if self.before and schedule.rows:
-            form = winograd.Rowwise(self.before.contraction, schedule.rows)
-            packed += form.pack(left.pop(0), schedule.vectors)
-        elif self.before:
-            packed += self.before.contraction.pack(left.pop(0), schedule.vectors)
+        if self.before:
+            packed += self.before.form(schedule).pack(left.pop(0), schedule)
         if self.operation == "depthwise" and self.computed is None:
             columns = self.window.columns
             packed += self.step.pack(left.pop(0).reshape(-1, columns.taps, self.cpu.lanes), columns)
@@ -157,23 +153,59 @@ class Sliding(Kernel):
         return self.after.formula if self.after else self.epilogue
 
     def emit(self, arguments: Arguments, schedule: Schedule) -> None:
-        code, step, (rows, columns) = arguments.code, self.step, self.window
-        # A slab is the chunks that pass through the stages together.
-        slab = self.chunks if self.after else schedule.vectors or 1
-        slabs = ceil_div(self.chunks, slab)
-        total = step.total if self.operation == "depthwise" else None
-        ending = Ending(arguments, self.epilogue, self._shape(result=True), total)
-        ring = self.before and Ring(
-            arguments, schedule, self.before, self.data, reader=rows, step=step, slab=slab
-        )
-        line = self.after.contraction.staging(code, 1, columns.outputs) if self.after else None
+        code, rows, slab = arguments.code, self.window.rows, self._slab(schedule)
+        slabs, make = ceil_div(self.chunks, slab), self._maker(arguments, schedule, slab)
         # The kernels around share a large image out by rows, so each half stays on its core.
         has_halves = rows.outputs % 2 == 0 and rows.outputs >= _TALL_ROWS[bool(self.before)]
-        height = rows.outputs // 2 if has_halves and slabs > 1 else rows.outputs
+        height = (
+            rows.outputs // 2 if has_halves and slabs > 1 and not schedule.paired else rows.outputs
+        )
         for image, half, number, row in code.tasks(
             self.batch, rows.outputs // height, slabs, height
         ):
-            y = code.hold(half * height + row)
+            make(image, code.hold(half * height + row), number)
+
+    def footing(self, schedule: Schedule) -> Footing | None:
+        if schedule.paired:
+            return None
+        own = self.step.arrays * (self.operation == "depthwise" and self.computed is None)
+        arrays = self._leading_arrays + own + (self.after.contraction.arrays if self.after else 0)
+        weight_bytes = 4 * self.chunks * self.cpu.lanes * self.window.taps
+        weight_bytes += self.before.form(schedule).stored.weight_bytes if self.before else 0
+        weight_bytes += self.after.contraction.weight_bytes if self.after else 0
+        return Footing(1, arrays, self._scratch_bytes(schedule, self.chunks), weight_bytes)
+
+    def reads(self, schedule: Schedule, rows: Span) -> list[Read]:
+        inputs = under(self.window.rows, rows)
+        found = [(self.epilogue, self._shape(result=True), rows)]
+        if self.after:
+            found.append((self.after.formula, self.after.contraction.output_shape, rows))
+        if self.before:
+            c, inputs = (
+                self.before.contraction,
+                in_groups(inputs, self.before.form(schedule).height),
+            )
+            found.append((self.before.formula, c.input_shape, under(c.window.rows, inputs)))
+        return [*found, (self.data, self._shape(result=False), inputs)]
+
+    def by_rows(self, arguments: Arguments, schedule: Schedule) -> MakeRows:
+        make = self._maker(arguments, schedule, self.chunks)
+        return lambda image, y: make(image, y, 0)
+
+    def _maker(
+        self, arguments: Arguments, schedule: Schedule, slab: int
+    ) -> Callable[[Index, Index, Index], None]:
+        """What writes the loops for an image, a row and the number of a slab."""
+        code, step, (rows, columns) = arguments.code, self.step, self.window
+        total = step.total if self.operation == "depthwise" else None
+        ending = Ending(arguments, self.epilogue, self._shape(result=True), total)
+        ring = self.before and Ring(
+            arguments, schedule, self.before.form(schedule), self.before.formula, self.data,
+            reader=rows, step=step, slab=slab,
+        )  # fmt: skip
+        line = self.after.contraction.staging(code, 1, columns.outputs) if self.after else None
+
+        def make(image: Index, y: Index, number: Index) -> None:
             if ring:
                 ring.fill(image, number, y)
             for local in code.loop(least(slab, self.chunks - number * slab)):
@@ -191,6 +223,8 @@ class Sliding(Kernel):
             if line:
                 self._project(arguments, schedule, line, image, y)
 
+        return make
+
     def _read(
         self, arguments: Arguments, image: Index, chunk: Index, y: Index, x: Index, pixels: int
     ) -> Value:
@@ -203,7 +237,7 @@ class Sliding(Kernel):
     ) -> Iterator[tuple[Index, Value]]:
         arguments, lanes, (rows, columns) = ending.arguments, self.cpu.lanes, self.window
         code, first = arguments.code, chunk * rows.taps
-        packed = arguments.packed[self.before.contraction.arrays if self.before else 0 :]
+        packed = arguments.packed[self._leading_arrays :]
         packed = packed if self.computed is None else [arguments.operands[self.computed]]
         lowest = -np.inf if self.step.total == "float32" else np.iinfo(self.step.total).min
         initial: Value | None = literal(lowest, self.step.total, lanes)
@@ -286,11 +320,25 @@ class SlidingMatcher(Matcher):
         if not isinstance(group, Windowed):
             return
         before = self.groups.producer(group)
-        if isinstance(before, Contracting) and self._may_lead(before):
+        if isinstance(before, Contracting) and self._is_faster_in_pairs(before):
+            if after is None:
+                yield partial(self._fuse, before, group, None, in_pairs=True)
+        elif isinstance(before, Contracting) and self._may_lead(before):
             yield partial(self._fuse, before, group, after)
         yield partial(self._fuse, None, group, after)
         if after is None:
             yield partial(self._fuse, None, group, None, plain=True)
+
+    def _is_faster_in_pairs(self, group: Contracting) -> bool:
+        if self.cpu.fusion or group.matrices or not group.is_plain_product:
+            return False
+        stays_cached = group.node.tensor.size_bytes <= 0.6 * self.cpu.l2_bytes
+        gains = stays_cached and pairs.share(self.cpu, group.contraction) < _WORTH_PAIRING
+        return gains and self._paired(group, group.contraction) is not None
+
+    def _paired(self, group: Contracting, c: Contraction) -> Product | None:
+        is_float = group.node.tensor.dtype == "float32"
+        return pairs.product_for(self.cpu, c, group.weights) if group.weights and is_float else None
 
     def _may_lead(self, group: Contracting) -> bool:
         """Row by row, a convolution rereads its weights or its input, so one must be small."""
@@ -299,9 +347,6 @@ class SlidingMatcher(Matcher):
             return False
         if self.cpu.fusion:
             return self.cpu.fusion > 0
-        stays_cached = group.node.tensor.size_bytes <= 0.6 * self.cpu.l2_bytes
-        if stays_cached and group.is_plain_product and pairs.share(self.cpu, c) < _WORTH_PARTING:
-            return False
         reread = min(c.weight_bytes, group.node.inputs[0].tensor.size_bytes)
         return group.node.tensor.shape[3] >= 6 and reread <= self.cpu.l2_bytes // 4
 
@@ -316,7 +361,7 @@ class SlidingMatcher(Matcher):
 
     def _fuse(
         self, before: Contracting | None, group: Windowed, after: Contracting | None, *,
-        plain: bool = False,
+        plain: bool = False, in_pairs: bool = False,
     ) -> Fused:  # fmt: skip
         for earlier, later in ((before, group), (group, after)):
             if earlier and later and earlier.node.tensor.shape != later.node.inputs[0].tensor.shape:
@@ -324,9 +369,12 @@ class SlidingMatcher(Matcher):
         draft, first, last = Draft(self.groups), None, None
         source = data = draft.cheap_input(before or group, plain=plain)
         if before:
-            c = _by_rows(draft.contraction(before, source), before)
+            flat, data = draft.contraction(before, source), draft.between(before, group)
+            c = _by_rows(flat, before)
             first = Neighbour(c, source, winograd.heights_for(c))
-            data = draft.between(before, group)
+            if in_pairs:
+                product = Matmul(self.cpu, flat, source, data, paired=self._paired(before, flat))
+                first = replace(first, product=product)
         in_integers = data.dtype != "float32" and group.operation == "depthwise"
         step = self._integer_step(group, data) if in_integers else Depthwise()
         if group.operation == "max_pool" and data.dtype in BYTE_DTYPES and self.cpu.lanes >= 16:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tvm import tir
 
+from tvm_ext.ir.index_map import Shape
 from tvm_ext.ir.quantization import BYTE_DTYPES
 from tvm_ext.ir.windows import Axis, Window
 from tvm_ext.kernels.arguments import Arguments
@@ -16,33 +17,33 @@ from tvm_ext.kernels.loops.contraction import Contraction, Source
 from tvm_ext.kernels.loops.ending import Ending
 from tvm_ext.kernels.loops.panel import Panel
 
-_FEW_CHANNELS = 3
+_FEW_CHANNELS = 3  # of an image, whose pixels are copied a vector of them at a time
 
 
 class Feed:
     """The copy holds the encoded input under `rows` x `columns` outputs.
 
-    It also holds the padding, unless the contraction skips that.
+    It also holds the padding, unless the contraction skips that. A caller that changes the copy
+    gives its shape, which may be wider and have several images.
     """
 
-    height = 1  # of what `rows` yields
-
     def __init__(
-        self, arguments: Arguments, c: Contraction, data: Formula, rows: int, columns: int
-    ) -> None:
+        self, arguments: Arguments, c: Contraction, data: Formula, rows: int, columns: int,
+        *, copy: Shape | None = None,
+    ) -> None:  # fmt: skip
         self.arguments, self.contraction, self.data = arguments, c, data
-        self.is_staged = not c.reads_in_place(data)
+        self.is_staged = bool(copy) or not c.reads_in_place(data)
         self.skips = c.skips_padding and any(axis.is_padded for axis in c.window)
         if self.is_staged and self.skips:
             self.window, width = c.window, _used(c.window.columns)
             self.source = c.staging(arguments.code, c.window.rows.span(rows), width)
         elif self.is_staged:
             self.window = Window((c.window.rows.staged(rows), c.window.columns.staged(columns)))
-            self.source = c.staging(arguments.code, self.window.rows.size, self.window.columns.size)
+            shape = (1, c.chunks, self.window.rows.size, self.window.columns.size, c.padded_inner)
+            self.source = Source.scratch(arguments.code, c.product.data, copy or shape)
         else:
-            operand, view = data.loads[0]
             self.window = c.window
-            self.source = Source(arguments.operands[operand], view, c.input_shape)
+            self.source = Source(*arguments.find(*data.loads[0]), c.input_shape)
 
     def rows(
         self, image: Index, first: Index, top: Index, row: Index, tile: tuple[int, int],
@@ -82,11 +83,10 @@ class Feed:
                     value = _spread(value, lanes, padded)
                 code.store(self.source.array, offset + pixel * c.padded_inner + channel, value)
 
-    def stage_rows(self, image: Index, first: Index) -> None:
-        """Fill the copy for the output rows from `first` on."""
-        self._copy_rows(image, first, 0)
-
-    def _copy_rows(self, image: Index, first: Index, slot: Index) -> None:
+    def stage_rows(self, image: Index, first: Index, slot: Index = 0) -> None:
+        """Fill the copy, if there is one, for the output rows from `first` on."""
+        if not self.is_staged:
+            return
         code, c = self.arguments.code, self.contraction
         rows, columns = c.window
         _, _, height, width, inner = self.source.shape

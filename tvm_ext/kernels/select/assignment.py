@@ -9,7 +9,7 @@ from tvm_ext.kernels.kernel import schedules_of
 from tvm_ext.kernels.select.formulas import Declined
 from tvm_ext.kernels.select.fusible import why_unmatched
 from tvm_ext.kernels.select.groups import Groups
-from tvm_ext.kernels.select.matcher import Fused, Matcher
+from tvm_ext.kernels.select.matcher import Fused, Matcher, sources_of
 
 
 def assign_kernels(
@@ -23,7 +23,7 @@ def assign_kernels(
         if node in needed:
             found = _first_that_fits(matchers, node) if node.inputs else ""
             assigned[node] = found = found or groups.declined.get(node) or why_unmatched(node)
-            needed.update(found.operands.nodes if isinstance(found, Fused) else node.inputs)
+            needed.update(sources_of(node, found))
             if node.op is None and isinstance(found, str) and found:  # a part speaks for its split
                 groups.declined.setdefault(node.inputs[0], found)
     made = needed - assigned.keys()  # constants that a formula derived from the graph's

@@ -39,6 +39,11 @@ class Fused:
         )
 
 
+def sources_of(node: Node, found: Fused | str) -> Sequence[Node]:
+    """What a node's kernel reads, be it ours or TVM's."""
+    return found.operands.nodes if isinstance(found, Fused) else node.inputs
+
+
 Proposal = Callable[[], Fused]  # may raise Declined("its inputs or weights do not fit int16")
 
 

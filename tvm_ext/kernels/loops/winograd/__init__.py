@@ -13,6 +13,6 @@ Other windows, strides and few channels have a form along the height alone: see 
 
 from tvm_ext.kernels.loops.winograd.loops import Loops
 from tvm_ext.kernels.loops.winograd.plan import Plan, applies, options, pack
-from tvm_ext.kernels.loops.winograd.rowwise import Rowwise, RowwiseFeed, heights_for
+from tvm_ext.kernels.loops.winograd.rowwise import Rowwise, form_of, heights_for
 
-__all__ = ["Loops", "Plan", "Rowwise", "RowwiseFeed", "applies", "heights_for", "options", "pack"]
+__all__ = ["Loops", "Plan", "Rowwise", "applies", "form_of", "heights_for", "options", "pack"]

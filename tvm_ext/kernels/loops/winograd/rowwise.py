@@ -7,7 +7,7 @@ convolution along the width. A stride splits the taps into phases, which share t
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -16,12 +16,14 @@ from tvm_ext.ir.windows import Axis, Window
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.code import Array
 from tvm_ext.kernels.emit.formula import Formula
-from tvm_ext.kernels.emit.indices import Index, ceil_div, least
-from tvm_ext.kernels.emit.vectors import Value, literal
+from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div
+from tvm_ext.kernels.emit.vectors import Value, literal, vector_type
 from tvm_ext.kernels.isa.cpu import Cpu
-from tvm_ext.kernels.loops.contraction import Contraction, Source
+from tvm_ext.kernels.kernel import Schedule
+from tvm_ext.kernels.loops.contraction import Contraction
 from tvm_ext.kernels.loops.ending import Ending
 from tvm_ext.kernels.loops.feed import Feed
+from tvm_ext.kernels.loops.form import Form, RowMaker
 from tvm_ext.kernels.loops.panel import Panel
 from tvm_ext.kernels.loops.tile import Tile, tiles
 from tvm_ext.kernels.loops.toom_cook import POINTS, collapse, expand, matrices, spreading_gains
@@ -35,12 +37,7 @@ _HEIGHTS_TRIED = 3
 
 
 @dataclass(frozen=True)
-class Rowwise:
-    """A contraction that makes `height` rows at once."""
-
-    contraction: Contraction
-    height: int
-
+class Rowwise(Form):
     @cached_property
     def phases(self) -> list[range]:
         """The taps of each. The later ones may have one less, and so no point at infinity."""
@@ -89,11 +86,9 @@ class Rowwise:
     def group_bytes(self) -> int:
         return self.terms * self.window.columns.size * self.contraction.pixel_bytes
 
-    def size_bytes(self, groups: int, pixels: int, vectors: int) -> int:
-        """Of the stack."""
-        return (
-            groups * self.group_bytes + 4 * self.points * pixels * vectors * self.contraction.lanes
-        )
+    def size_bytes(self, schedule: Schedule, groups: int = 1) -> int:
+        sums = self.points * schedule.pixels * schedule.vectors * self.contraction.lanes
+        return groups * self.group_bytes + 4 * sums
 
     @property
     def staging_cycles(self) -> float:
@@ -110,7 +105,7 @@ class Rowwise:
             for tile in tiles(cpu, c.product, columns.outputs, c.vectors, steps, overlap=False)
         ]
 
-    def pack(self, weights: np.ndarray, vectors: int) -> list[np.ndarray]:
+    def pack(self, weights: np.ndarray, schedule: Schedule) -> list[np.ndarray]:
         longest = len(self.phases[0])
         by_point = matrices(self.height, False, longest)[1]
         transform = np.zeros((self.stored.window.rows.taps, weights.shape[2]), "float32")
@@ -118,7 +113,16 @@ class Rowwise:
             for point in range(self.points - (len(taps) < longest)):
                 row = 1 if number and self.has_lone_tap else by_point[point, : len(taps)]
                 transform[self.weight_row(point, number), taps] = row
-        return self.stored.pack(transform @ weights, vectors)
+        return self.stored.pack(transform @ weights, schedule.vectors)
+
+    def maker(
+        self, arguments: Arguments, data: Formula, schedule: Schedule, groups: int = 1
+    ) -> RowMaker:
+        return _Loops(arguments, self, data, schedule, groups)
+
+
+def form_of(c: Contraction, schedule: Schedule) -> Form:
+    return Rowwise(c, schedule.rows) if schedule.rows else Form(c)
 
 
 def heights_for(c: Contraction) -> tuple[int, ...]:
@@ -139,24 +143,23 @@ def heights_for(c: Contraction) -> tuple[int, ...]:
     return tuple(sorted(fewer, key=counts.__getitem__)[:_HEIGHTS_TRIED])
 
 
-class RowwiseFeed(Feed):
-    """Its copy has an image for each of `groups` groups of output rows."""
+class _Loops:
+    """The staged copy has an image for each group of output rows."""
 
     def __init__(
-        self, arguments: Arguments, form: Rowwise, data: Formula, groups: int, tile: tuple[int, int]
+        self, arguments: Arguments, form: Rowwise, data: Formula, schedule: Schedule, groups: int
     ) -> None:
-        code, c = arguments.code, form.contraction
-        self.arguments, self.contraction, self.data, self.form = arguments, c, data, form
-        self.is_staged, self.skips, self.height, self.window = True, False, form.height, form.window
+        c = self.contraction = form.contraction
+        self.arguments, self.form = arguments, form
         shape = (groups, c.chunks, form.terms, form.window.columns.size, c.inner)
-        self.source = Source.scratch(code, "float32", shape)
-        self.plane = math.prod(tile) * c.lanes
-        self.sums: Array = code.scratch("float32", form.points * self.plane)
+        self.feed = Feed(arguments, c, data, form.height, c.window.columns.outputs, copy=shape)
+        self.source, self.plane = self.feed.source, schedule.pixels * schedule.vectors * c.lanes
+        self.sums = arguments.code.scratch("float32", form.points * self.plane)
 
     def stage_rows(self, image: Index, first: Index) -> None:
         code, c, (groups, _, _, width, _) = self.arguments.code, self.contraction, self.source.shape
         for slot in code.loop(groups):
-            self._copy_rows(image, first + slot * self.height, slot)
+            self.feed.stage_rows(image, first + slot * self.form.height, slot)
             for chunk in code.loop(c.chunks):
                 start = code.hold(self.source.locate(slot, chunk, 0, 0, 0))
                 for vector in code.loop(width * c.inner // c.lanes):
@@ -181,37 +184,36 @@ class RowwiseFeed(Feed):
         self, image: Index, first: Index, top: Index, row: Index, tile: tuple[int, int],
         ending: Ending, panel: Panel | None = None,
     ) -> Iterator[tuple[Index, Index, Index, Value]]:  # fmt: skip
-        """`row` counts groups."""
         code, form, c, (width, vectors) = self.arguments.code, self.form, self.contraction, tile
         panel = panel or form.stored.panel(self.arguments.packed, first)
-        top, outputs = code.hold(top + row * self.height), c.window.rows.outputs
-        count = (
-            code.hold(least(self.height, outputs - top)) if outputs % self.height else self.height
-        )
-        for x, pixels, taps in row_tiles(code, self.window.columns, width):
+        top, outputs = code.hold(top + row * form.height), c.window.rows.outputs
+        is_cheap = ending.formula.cost <= self.arguments.cpu.unrolled_cost
+        for x, pixels, taps in row_tiles(code, form.window.columns, width):
             for point in code.loop(form.points):
                 sums = c.start(code, (), first, pixels, vectors)
-                start, weight_row = (row, first, point, x), lambda n: form.weight_row(point, n)
-                c.add_window(sums, self.source, self.window, start, taps, panel, weight_row)
+                start, weight_row = (row, first, point, x), partial(form.weight_row, point)
+                c.add_window(sums, self.source, form.window, start, taps, panel, weight_row)
                 for pixel, vector, total in sums.drain(0):
                     at = point * self.plane + (vector * pixels + pixel) * c.lanes
                     code.store(self.sums, at, total)
-            for slot in code.loop(vectors * pixels):
-                self._transform_back(code.hold(slot * c.lanes))
             for vector in code.loop(vectors):
-                bias = ending.start(first + vector)
-                for y in code.loop(count):
-                    for pixel in code.loop(pixels):
-                        at = y * self.plane + (vector * pixels + pixel) * c.lanes
-                        total = self.sums.load(at, c.lanes)
-                        total = total if bias is None else total + bias
-                        yield first + vector, top + y, x + pixel, total
+                for pixel in code.loop(pixels):
+                    column = self._transform_back(
+                        vector * pixels + pixel, ending.start(first + vector)
+                    )
+                    for y in code.loop(form.height, unroll=is_cheap):
+                        with code.when(outputs % form.height == 0 or as_expr(top + y) < outputs):
+                            yield first + vector, top + y, x + pixel, column.load(y)
 
-    def _transform_back(self, start: Index) -> None:
-        code, places = (
-            self.arguments.code,
-            [start + n * self.plane for n in range(self.form.points)],
+    def _transform_back(self, slot: Index, bias: Value | None) -> Array:
+        code, form, lanes = self.arguments.code, self.form, self.contraction.lanes
+        start, column = (
+            code.hold(slot * lanes),
+            code.registers(vector_type("float32", lanes), form.height),
         )
-        values = [code.hold(self.sums.load(place, self.contraction.lanes)) for place in places]
-        for place, value in zip(places, collapse(code, self.height, values), strict=False):
-            code.store(self.sums, place, value)
+        values = [
+            code.hold(self.sums.load(start + n * self.plane, lanes)) for n in range(form.points)
+        ]
+        for y, total in enumerate(collapse(code, form.height, values)):
+            code.store(column, y, total if bias is None else total + bias)
+        return column
