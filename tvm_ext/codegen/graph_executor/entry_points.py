@@ -58,10 +58,14 @@ def compile_entries(
 def _data(argument: int) -> tuple[tir.PrimExpr, tir.Buffer]:
     """The data pointer of a tensor argument, and a buffer of bytes that can be bound to it."""
     if argument not in _DATA:
-        tensor = tir.tvm_struct_get(_PARAMETERS[0], argument, _VALUE_CONTENT, "handle")
-        data = tir.tvm_struct_get(tensor, 0, _TENSOR_DATA, "handle")
+        data = _field(_field(_PARAMETERS[0], argument, _VALUE_CONTENT), 0, _TENSOR_DATA)
         _DATA.setdefault(argument, (data, tir.decl_buffer([1], "uint8")))  # the first thread wins
     return _DATA[argument]
+
+
+def _field(array: tir.PrimExpr, index: int, field: int) -> tir.PrimExpr:
+    # For each plain number in a call, TVM would take a backtrace.
+    return tir.tvm_struct_get(array, tir.const(index), tir.const(field), "handle")
 
 
 def _address(pointer: Pointer) -> tir.PrimExpr:

@@ -29,6 +29,8 @@ from tvm_ext.kernels.emit.indices import (
 from tvm_ext.kernels.emit.vectors import Value, intrinsic, lanes_in, splat, vector_type
 
 LINE_BYTES = 64
+# To read, into L2, as data. For each plain number in a call, TVM would take a backtrace.
+_INTO_L2 = [tir.IntImm("int32", flag) for flag in (0, 2, 1)]
 
 
 @dataclass(frozen=True)
@@ -122,8 +124,7 @@ class Code:
     def prefetch(self, array: Array, index: Index) -> None:
         """Start to bring a line into the L2 cache. Any address is allowed."""
         address = tir.call_intrin("handle", "tir.address_of", array.load(index))
-        call = tir.Call("int32", "tir.prefetch", [address, 0, 2, 1])  # to read, into L2, data
-        self._block.append(tir.Evaluate(call))
+        self._block.append(tir.Evaluate(tir.Call("int32", "tir.prefetch", [address, *_INTO_L2])))
 
     def scratch(self, dtype: str, elements: int) -> Array:
         """Memory on this thread's stack, aligned to a cache line."""
