@@ -116,6 +116,13 @@ def test_refusals_name_the_dimension_and_the_remedy(line, options, message, tmp_
         compiled(model, options["up_to"])
 
 
+def test_a_dimension_that_a_layer_fixes_is_told(tmp_path):
+    lines = ["Reshape(x, traced)"]
+    model = write_cases(tmp_path, "float[n, 4] x", lines, traced=np.array([13, 2, 2]))
+    with pytest.warns(UserWarning, match='"n" does not stay free, but is always 13: layer "y0"'):
+        tvm_ext.load(model, up_to={"n": 64})
+
+
 def test_the_vm_stops_at_lengths_that_the_import_ruled_out(tmp_path):
     model = write_cases(tmp_path, "float[a, 2] x, float[b, 2] z", ["Concat<axis=1>(x, z)"])
     machine = on_the_vm(model)

@@ -20,7 +20,7 @@ WEIGHTS = {
     "four": np.array([4]),
     "fifty": np.array([50]),
     "rows": floats(99, 8),
-    "half": np.float32(0.5),
+    **{name: np.float32(number) for name, number in {"half": 0.5, "minus": -1, "two": 2}.items()},
     "byte": np.uint8(128),
     "pair": np.float32([0, 1]),
     "steps": np.array([0, 3, 48]),
@@ -124,6 +124,8 @@ AveragePool<kernel_shape=[3,2], strides=[3,2]>(p)
 AveragePool<kernel_shape=[3], pads=[1,1]>(w)
 Resize(p, "", double)
 DepthToSpace<blocksize=2>(p)
+EyeLike<k=1>(i)
+Range(minus, Cast<to=1>(Gather(Shape(x), one)), two)
 Sub(Slice(x, v1, end, v1), Slice(x, v0, last, v1))
 Add(MatMul(x, Transpose<perm=[0,2,1]>(x)), Cast<to=1>(Equal(Unsqueeze(i, v2), Unsqueeze(i, v1))))
 """.strip().splitlines()

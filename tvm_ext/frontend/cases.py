@@ -1,6 +1,7 @@
 """Reading a model as often as it takes to learn how its free dimensions and branches relate."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 
 import tvm
 from tvm import relay
@@ -10,7 +11,7 @@ from tvm_ext.frontend.errors import LayerError, Refusal
 from tvm_ext.frontend.for_the_vm import for_the_vm
 from tvm_ext.ir.assumptions import Assumptions, Restart, assuming, tighten
 from tvm_ext.ir.cases import join_cases, with_assumptions
-from tvm_ext.ir.sizes import FreeExtent, symbols_of
+from tvm_ext.ir.sizes import FreeExtent, is_free, symbols_of
 from tvm_ext.support.errors import Unsupported
 
 
@@ -36,6 +37,7 @@ def read_cases(
         raise Refusal(
             f"its dimensions relate in too many ways; {shapes.ask_to_fix(assumed.inputs)}"
         )
+    _warn_of_fixed([assumed for _, assumed in cases])
     if bounds is None and (cases[1:] or any(symbols_of(*s) for s in assumed.inputs.values())):
         return tvm.IRModule({"main": for_the_vm(cases)})
     return join_cases([with_assumptions(*case) for case in cases])
@@ -47,13 +49,25 @@ def _read(convert: Callable[[], relay.Function], assumed: Assumptions) -> relay.
             return convert()
     except LayerError as error:
         cause = error.__cause__
-        is_free = any(symbols_of(*shape) for shape in assumed.inputs.values())
+        has_free = any(symbols_of(*shape) for shape in assumed.inputs.values())
         # What NumPy and TVM raise on meeting a size has no type of ours.
-        if not is_free or (isinstance(cause, Unsupported) and not isinstance(cause, FreeExtent)):
+        if not has_free or (isinstance(cause, Unsupported) and not isinstance(cause, FreeExtent)):
             raise
         blamed = cause.symbols if isinstance(cause, FreeExtent) else ()
         remedy = shapes.ask_to_fix(assumed.inputs, blamed, may_bound=False)
         raise Refusal(f"{str(error).rstrip('.')}; {remedy}") from error
+
+
+def _warn_of_fixed(cases: Sequence[Assumptions]) -> None:
+    """An exporter may call a dimension free, and yet trace its example's length into a layer."""
+    for symbol, reason in cases[0].reasons.items():
+        value, *others = {case.values.get(symbol, symbol.size) for case in cases}
+        if (symbol.bound or 0) > 1 and not (others or is_free(value)):
+            warnings.warn(
+                f'"{symbol.name}" does not stay free, but is always {value}: {reason}. '
+                "For other lengths, export the model again.",
+                stacklevel=1,
+            )
 
 
 def _require_bounds(assumed: Assumptions) -> None:

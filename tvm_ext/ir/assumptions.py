@@ -28,6 +28,7 @@ class Requirement:
 class Assumptions:
     bounds: Mapping[str, int] | None = None  # None lets dimensions do without
     values: dict[Symbol, int] = field(default_factory=dict)  # dimensions that follow from others
+    reasons: dict[Symbol, str] = field(default_factory=dict)  # for those values
     requirements: list[Requirement] = field(default_factory=list)
     conditions: dict[str, bool] = field(default_factory=dict)  # inputs that choose a branch
     inputs: dict[str, tuple[int, ...]] = field(default_factory=dict)  # before any `values` apply
@@ -149,7 +150,8 @@ def _with_value(old: Assumptions, symbol: Symbol, value: int) -> Assumptions:
     kept = [replace(r, size=substituted(r.size, change)) for r in old.requirements]
     within = [value] if symbol.bound is None else [value, symbol.bound - value]
     kept = [r for r in kept if not sizes.is_nonnegative(r.size)]
-    return _requiring(replace(old, values=values, requirements=kept), within)
+    reasons = {**old.reasons, symbol: old.reason}
+    return _requiring(replace(old, values=values, reasons=reasons, requirements=kept), within)
 
 
 def branch_on_input(name: str) -> bool:

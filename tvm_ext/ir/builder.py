@@ -71,6 +71,7 @@ class Tensor:
         self.depth = depth  # operators on the longest path to it
         self.array: np.ndarray | None = None
         self.sizes: np.ndarray | None = None  # in place of `array`, if some of it is free
+        self.length: Tensor | None = None  # the sizes that these floats were cast from
         self._origin: Tensor | None = None
         self._span = _span.get()
         if check := _check.get():
@@ -193,7 +194,9 @@ class Tensor:
             return emit(relay.logical_not, self.equals(0))
         if (self.dtype, dtype) == ("float64", "float16"):  # TVM's runtime gets that one wrong
             return self.astype("float32").astype(dtype)
-        return self._then(relay.cast(self.expr, supported(dtype)), self.dims, dtype)
+        result = self._then(relay.cast(self.expr, supported(dtype)), self.dims, dtype)
+        result.length = self if self.sizes is not None and result.is_float else None
+        return result
 
     def reshape(self, *shape: int) -> Tensor:
         """One extent may be -1. A chain of reshapes becomes a single one, or none."""

@@ -46,6 +46,9 @@ def constant(node: Node) -> Tensor:
 @converts("Range", "com.microsoft.Range", exact_types=True)
 def range_(node: Node, start: Tensor, limit: Tensor, delta: Tensor | None = None) -> Tensor:
     delta = delta or start.like(1)
+    if limit.length and not (start.value % 1 or delta.value % 1):
+        whole = arrays.progression(start.astype("int64"), limit.length, delta.astype("int64"))
+        return whole.astype(start.dtype)
     if not start.is_float or start.array is None or limit.array is None:
         return arrays.progression(start, limit, delta)
     first, last, step = (operand.value.item() for operand in (start, limit, delta))
@@ -62,10 +65,9 @@ def constant_of_shape(node: Node, shape: Tensor) -> Tensor:
 
 @converts("EyeLike", exact_types=True)
 def eye_like(node: Node, x: Tensor) -> Tensor:
-    limits.check_shape(x.shape, elements=limits.MADE_ELEMENTS)
-    rows, columns = x.shape
+    rows, columns = map(arrays.positions, x.shape)
     dtype = dtype_name(node["dtype"]) if "dtype" in node.attrs else x.dtype
-    return Tensor.of(np.eye(rows, columns, node["k"], dtype))
+    return (arrays.unsqueeze(rows, [1]) + node["k"]).equals(columns).astype(dtype)
 
 
 @converts("Shape", exact_types=True)
