@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import tvm
 from tvm import tir
@@ -97,6 +98,28 @@ class Body:
         return tuple(i for i, p in enumerate(self.pointers[:-1]) if in_step.get(address(p)))
 
 
+class LateBody(Body):
+    """A kernel of ours without workspaces, which is written when its code is first read."""
+
+    def __init__(self, name: str, write: Callable[[], Body]) -> None:
+        vars(self).update(name=name, workspace_bytes=(), is_ours=True, _write=write)
+
+    def __getattr__(self, field: str) -> Any:
+        if field not in ("pointers", "statement"):
+            raise AttributeError(field)
+        return getattr(self._written, field)
+
+    @cached_property
+    def _written(self) -> Body:
+        body = self._write()
+        assert not body.workspace_bytes, self.name
+        return body
+
+    def overwriting(self, argument: int, result: int) -> Body:
+        name = f"{self.name}_over_{argument}"
+        return LateBody(name, lambda: self._written.overwriting(argument, result))
+
+
 def with_shapes(function: tir.PrimFunc, shapes: Sequence[tuple[int, ...]]) -> tir.PrimFunc:
     """Fill in the extents that some of TVM's kernels, such as topk, read from their arguments."""
     known = {}
@@ -127,8 +150,7 @@ def _starts_threads(node: tir.Stmt) -> bool:
 
 def _heap_bytes(node: tir.Allocate) -> int | None:
     """The size of an allocation, at the bounds; None if the data set it, or it is on the stack."""
-    extents = [*map(read_extent, node.extents)]
-    if _ON_STACK in node.annotations or None in extents:
+    if _ON_STACK in node.annotations or None in (extents := [*map(read_extent, node.extents)]):
         return None
     elements = math.prod(most(extent or 0) for extent in extents)
     return TensorType((elements,), str(node.dtype)).size_bytes

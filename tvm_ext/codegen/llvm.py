@@ -14,8 +14,10 @@ from tvm_ext.memory.program import ALIGNMENT
 from tvm_ext.support.microcontrollers import is_cortex_m
 from tvm_ext.support.target import architecture, triple
 
-_BODIES_PER_MODULE = 6
-_MOST_MODULES = 8
+_MOST_BODIES_ALONE = 6
+# A module costs 15 ms, and the last one leaves the other threads idle.
+_BODIES_PER_MODULE = 3
+_MOST_MODULES = 16
 Callers = Callable[[Body | None], list[tir.PrimFunc]]  # None stands for those that call no body
 
 
@@ -33,9 +35,9 @@ def compile_bodies(
     target = _tuned(target)
     # LLVM's command-line options are global, and a system library registers one module.
     alone = "cl-opt" in target.attrs or ("system-lib" in runtime and runtime["system-lib"])
-    shares = [bodies] if alone or in_one or len(bodies) <= _BODIES_PER_MODULE else _shares(bodies)
+    shares = [bodies] if alone or in_one or len(bodies) <= _MOST_BODIES_ALONE else _shares(bodies)
 
-    # Passes run here, under the caller's context; only LLVM runs on other threads.
+    # Late bodies are written here, and passes run under the caller's context, while LLVM works.
     with ThreadPoolExecutor(workers(len(shares))) as pool:
         jobs = []
         for share in shares:

@@ -1,5 +1,7 @@
 """Giving our kernels to the passes in the `PassContext`'s "tir.add_lower_pass"."""
 
+from collections.abc import Sequence
+
 import tvm
 from tvm import tir
 
@@ -8,10 +10,14 @@ from tvm_ext.support.errors import explained
 _LAST_PHASE = 3
 
 
+def users_passes() -> Sequence[tuple[int, tvm.transform.Pass]]:
+    """Each with its phase."""
+    return tvm.transform.PassContext.current().config.get("tir.add_lower_pass") or ()
+
+
 def with_users_passes(function: tir.PrimFunc) -> tir.PrimFunc:
     """The function after each phase's passes; itself if they change nothing."""
-    added = tvm.transform.PassContext.current().config.get("tir.add_lower_pass")
-    if not added:
+    if not (added := users_passes()):
         return function
     name = str(function.attrs["global_symbol"])
     mod = tvm.IRModule({name: function})

@@ -14,11 +14,11 @@ from tvm import relay, tir
 from tvm.relay.backend import te_compiler
 
 from tvm_ext.backends.ethos_u.launch import Launch
-from tvm_ext.codegen.bodies import Body, with_shapes
+from tvm_ext.codegen.bodies import Body, LateBody, with_shapes
 from tvm_ext.codegen.fusion import callee, fuse
 from tvm_ext.codegen.fusion_limit import is_injective
 from tvm_ext.codegen.kept_calls import optimized, without_records
-from tvm_ext.codegen.lower_passes import with_users_passes
+from tvm_ext.codegen.lower_passes import users_passes, with_users_passes
 from tvm_ext.codegen.npu_steps import NpuStep, npu_step
 from tvm_ext.codegen.origin import Origin
 from tvm_ext.ir import kernel_call
@@ -244,11 +244,7 @@ class _Reader:
             kernel = kernel_call.KernelCall.of(call)
             name = self._name(kernel.name, Origin.of(kernel.layers or [call.layer]))
             if kernel.name not in self._our_kernels:
-                function = with_users_passes(kernel.function)
-                self._our_kernels[kernel.name] = (
-                    Body.of(name, function, is_ours=True),
-                    function is kernel.function,
-                )
+                self._our_kernels[kernel.name] = _our_body(name, kernel.function)
             body, is_as_written = self._our_kernels[kernel.name]
             self._compute(name, body, inputs, results, kernel.overwritable if is_as_written else ())
         else:
@@ -297,6 +293,16 @@ class _Reader:
         workspaces = tuple(self._tensor(TensorType((n,), "uint8")) for n in body.workspace_bytes)
         self.callees[name] = body
         self.operations.append(Compute(name, inputs, results, workspaces, overwritable))
+
+
+def _our_body(name: str, function: tir.PrimFunc | tvm.runtime.PackedFunc) -> tuple[Body, bool]:
+    """And whether it is as we wrote it."""
+    if isinstance(function, tvm.runtime.PackedFunc):
+        if not users_passes():
+            return LateBody(name, lambda: Body.of(name, function(), is_ours=True)), True
+        function = function()
+    changed = with_users_passes(function)
+    return Body.of(name, changed, is_ours=True), changed is function
 
 
 def _lower_with_te(function: relay.Function, target: tvm.target.Target) -> tir.PrimFunc:

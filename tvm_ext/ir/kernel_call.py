@@ -6,6 +6,10 @@ kernel stage writes these calls and code generation reads them. They never reach
 The function's parameters are the call's arguments and then its one result, all compact tensors.
 Its body is lowered already: flat buffers, explicit vectors, no blocks. Allocations that wrap the
 whole body are workspaces; those annotated `disable_lower_builtin` live on the stack.
+
+A *late* call holds a packed function that writes the TIR, which then has no workspace. So LLVM can
+work on the first kernels while Python writes the others. TVM can neither hash nor store such a
+call, so it exists only where no instrument looks.
 """
 
 import zlib
@@ -25,7 +29,7 @@ _REASONS: dict[int, str] = {}  # by a negative number, which is no real span's e
 @dataclass(frozen=True)
 class KernelCall:
     name: str  # a C identifier; equal names mean equal functions
-    function: tvm.tir.PrimFunc
+    function: tvm.tir.PrimFunc | tvm.runtime.PackedFunc
     result: TensorType
     overwritable: tuple[int, ...] = ()  # arguments whose address the result may take
     layers: tuple[str, ...] = ()  # the model's names for what the kernel computes

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import tvm
@@ -31,13 +32,16 @@ _A_VIEW = "strided_slice: it leaves out the range that a kernel appended to its 
 
 
 def SelectKernels(
-    cpu: Cpu, choose: Chooser | None = None, packings: Packings | None = None
+    cpu: Cpu, choose: Chooser | None = None, packings: Packings | None = None, *, late: bool = False
 ) -> tvm.transform.Pass:
-    """Fuse and schedule what our kernels cover. Sums are reordered, so floats are not bit-exact."""
+    """Fuse and schedule what our kernels cover. Sums are reordered, so floats are not bit-exact.
+
+    With `late`, each kernel's TIR is written only when code generation asks for it.
+    """
 
     def select(graph: Graph) -> relay.Expr:
         assigned = assign_kernels(graph, cpu, MATCHERS)
-        return _Selection(assigned, choose, packings or Packings()).mutate(graph.result)
+        return _Selection(assigned, choose, packings or Packings(), late).mutate(graph.result)
 
     return graph_pass("SelectKernels", select)
 
@@ -46,7 +50,7 @@ def lower(
     kernel: Kernel,
     schedule: Schedule,
     operands: Sequence[TensorType],
-    packed: Sequence[np.ndarray],
+    packed: Sequence[np.ndarray | TensorType],
     result: TensorType,
     *,
     with_range: bool = False,
@@ -55,7 +59,7 @@ def lower(
 
     `with_range` makes the result flat, and appends the extremes that `ranges.py` describes.
     """
-    types = [*operands, *(TensorType(array.shape, str(array.dtype)) for array in packed), result]
+    types = [*operands, *_types(packed), result]
     cpu, count, parallel = kernel.cpu, len(operands), kernel.is_parallel
     if with_range:
         code: Code = RangeCode(types, cpu, parallel=parallel)
@@ -63,18 +67,27 @@ def lower(
         code = Code(types, parallel=parallel, counter=cpu.counter, has_fmax=cpu.has_fmax)
     *inputs, output = code.parameters
     kernel.emit(Arguments(cpu, code, inputs[:count], inputs[count:], output), schedule)
-    digest = hashlib.sha256(repr((kernel, schedule, types)).encode()).hexdigest()
-    function = code.function(f"{kernel.kind}{'_range' * with_range}_{digest[:10]}")
+    function = code.function(_name(kernel, schedule, types, with_range))
     return widening_by_bits(function) if cpu.portable and not cpu.widens_float16 else function
+
+
+def _types(arrays: Sequence[np.ndarray | TensorType]) -> list[TensorType]:
+    return [TensorType(array.shape, str(array.dtype)) for array in arrays]
+
+
+def _name(kernel: Kernel, schedule: Schedule, types: list[TensorType], with_range: bool) -> str:
+    digest = hashlib.sha256(repr((kernel, schedule, types)).encode()).hexdigest()
+    return f"{kernel.kind}{'_range' * with_range}_{digest[:10]}"
 
 
 class _Selection(Mutator[relay.Expr]):
     def __init__(
-        self, assigned: Mapping[Node, Fused | str], choose: Chooser | None, packings: Packings
-    ) -> None:
+        self, assigned: Mapping[Node, Fused | str], choose: Chooser | None, packings: Packings,
+        late: bool,
+    ) -> None:  # fmt: skip
         super().__init__()
-        self.choose, self.packings = choose, packings
-        self.functions: dict[tuple, tvm.tir.PrimFunc] = {}
+        self.choose, self.packings, self.late = choose, packings, late
+        self.functions: dict[tuple, tuple[str, tvm.tir.PrimFunc | tvm.runtime.PackedFunc]] = {}
         self.readers = range_readers(assigned)
         self.ranged = set(self.readers.values())
         self.extended: dict[Node, tuple[relay.Expr, TensorType]] = {}  # results with their range
@@ -112,12 +125,16 @@ class _Selection(Mutator[relay.Expr]):
         with_range = node in self.ranged
         key = (kernel, schedule, types, node.tensor, with_range)
         if key not in self.functions:
-            self.functions[key] = lower(
-                kernel, schedule, types, packed, node.tensor, with_range=with_range
+            weights = _types(packed)
+            write = partial(lower, kernel, schedule, types, weights, node.tensor)
+            self.functions[key] = (
+                _name(kernel, schedule, [*types, *weights, node.tensor], with_range),
+                tvm.runtime.convert(write)
+                if self.late and not with_range
+                else write(with_range=with_range),
             )
-        function = self.functions[key]
+        (name, function), span = self.functions[key], node.expr.span
         layers = tuple(dict.fromkeys(filter(None, (n.layer for n in fused.operands.computed))))
-        name, span = str(function.attrs["global_symbol"]), node.expr.span
         arguments = [*operands, *map(constant, packed)]
         if not with_range:
             overwritable = _overwritable(fused, schedule, node.tensor)
