@@ -18,11 +18,11 @@ from tvm_ext.codegen.library import describe_module
 from tvm_ext.codegen.standalone import Standalone, instruction_sets, writing_standalone
 from tvm_ext.customization import ReleaseCustomized, is_graph_tuned, keep_customized
 from tvm_ext.ir.cases import split_cases
+from tvm_ext.ir.dead_weights import DeadWeights
 from tvm_ext.ir.depth import require_compilable_depth, require_rewritable_depth
 from tvm_ext.ir.extremes import keep_extremes
-from tvm_ext.ir.graph import new_weight_bytes
 from tvm_ext.ir.modules import Arrays, as_module, bind
-from tvm_ext.ir.passes import PREFIX, graphs_of
+from tvm_ext.ir.passes import PREFIX
 from tvm_ext.ir.static import (
     is_placed_on_devices,
     obstacle_to_graph_executor,
@@ -38,7 +38,6 @@ from tvm_ext.simplify import ApplyRules, FoldScales, PrepareInference, Simplify,
 from tvm_ext.support import stock
 from tvm_ext.support.devices import Targets, resolve_targets
 from tvm_ext.support.errors import Error, explained
-from tvm_ext.support.heap import release_dead_weights
 from tvm_ext.support.target import resolve_target
 from tvm_ext.tuning import Progress, Stages, Summary, Tuner, read_choices
 
@@ -121,7 +120,7 @@ def build(
     executor = Executor("graph") if executor is None else executor
     runtime = Runtime("cpp") if runtime is None else runtime
     mod = _bound(source, params)
-    graphs = graphs_of(mod)  # while they are held, the checks and the next pass need not read them
+    dead_weights = DeadWeights(mod)
     cpu, tuned = read_choices(records, mod, target)
     kept = _reason_to_keep_graph(mod, targets)
     reason = reason_for_stock_build(target, cpu is not None, executor, runtime, kept)
@@ -129,7 +128,7 @@ def build(
         mod, target, cpu, backends, mod_name, rules, as_written=bool(kept),
         keep_weights=True, late_weights=not reason and _only_kernels_see(cpu),
     )  # fmt: skip
-    made_bytes = new_weight_bytes(graphs, graphs := graphs_of(mod))
+    dead_weights.release(mod)
     require_compilable_depth(mod)
     obstacle = obstacle_to_graph_executor(mod)
     if obstacle and executor.name == "graph":
@@ -159,9 +158,8 @@ def build(
                 **options,
             )
         assert cpu is not None
-        release_dead_weights(made_bytes)
-        mod, graphs = _run("Kernels", [SelectKernels(cpu, tuned.choose)], mod), []
-        release_dead_weights(made_bytes)
+        mod = _run("Kernels", [SelectKernels(cpu, tuned.choose, late=_only_kernels_see(cpu))], mod)
+        dead_weights.release()
         return compile_library(mod, target, source=source, params=params, **options)
 
 
@@ -202,12 +200,12 @@ def build_standalone(
     def described(mod: tvm.IRModule, target: Target) -> Description:
         cpu, tuned = read_choices(records, mod, target)
         cpu = replace(cpu, portable=portable) if cpu else CortexM.of(target)
-        graphs = graphs_of(mod)
+        dead_weights = DeadWeights(mod)
         mod = _optimize(
             mod, target, cpu, backends, writer.names.model, rules,
             keep_weights=True, late_weights=_only_kernels_see(cpu),
         )  # fmt: skip
-        made_bytes = new_weight_bytes(graphs, graphs := graphs_of(mod))
+        dead_weights.release(mod)
         require_compilable_depth(mod)
         require_fixed_windows(mod)
         if obstacle := obstacle_to_planning(mod):
@@ -215,10 +213,9 @@ def build_standalone(
                 f"a standalone library cannot run this module: {obstacle}. Fix its shapes, or "
                 "bound its free dimensions with --up-to (up_to= in tvm_ext.load)."
             )
-        release_dead_weights(made_bytes)
         passes = [GrowInPlace(), SelectKernels(cpu, tuned.choose, packings)] if cpu else []
-        mod, graphs = _run("Kernels", passes, mod), []
-        release_dead_weights(made_bytes)
+        mod = _run("Kernels", passes, mod)
+        dead_weights.release()
         return describe_module(mod, target, memory_limit_bytes, plans_npu=True)
 
     with writing_standalone(path, resolved, cases, name=name, cc=cc) as writer:

@@ -210,17 +210,6 @@ class Graph:
         return [n for n in self.nodes if n.kind is Kind.CALL and (not ops or n.op in ops)]
 
 
-def new_weight_bytes(before: Sequence[Graph], after: Sequence[Graph]) -> int:
-    """The size of the constants that a rewrite of typed graphs has made."""
-
-    def sizes(graphs: Sequence[Graph]) -> dict[int, int]:
-        constants = (n for graph in graphs for n in graph.nodes if n.kind is Kind.CONSTANT)
-        return {n.expr.data.handle.contents.data: n.tensor.size_bytes for n in constants}
-
-    old = sizes(before)
-    return sum(size for memory, size in sizes(after).items() if memory not in old)
-
-
 def address(tvm_object: tvm.Object) -> int:
     """The identity of a TVM object while it lives; its Python wrappers come and go."""
     return tvm_object.handle.value
