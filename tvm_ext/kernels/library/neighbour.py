@@ -8,7 +8,7 @@ import numpy as np
 
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.formula import Formula
-from tvm_ext.kernels.emit.indices import Index, ceil_div, digits_of
+from tvm_ext.kernels.emit.indices import Index, ceil_div
 from tvm_ext.kernels.emit.vectors import Value
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.kernel import Schedule
@@ -35,7 +35,7 @@ class Neighbour:
     def form(self, schedule: Schedule) -> Form:
         if self.product:
             rows = self.contraction.window.rows.outputs
-            return _WholeImage(self.contraction, rows, product=self.product)
+            return _WholeImage(self.product.contraction, rows, product=self.product)
         return winograd.form_of(self.contraction, schedule)
 
     def tiles(self, cpu: Cpu) -> list[Tile]:
@@ -61,11 +61,13 @@ class Neighbour:
 
 @dataclass(frozen=True)
 class _WholeImage(Form):
+    """It makes all rows as one, which a ring that holds them all may take."""
+
     product: Matmul = field(kw_only=True)
 
     @property
     def arrays(self) -> int:
-        return self.product.contraction.arrays + 1
+        return self.contraction.arrays + 1
 
     def pack(self, weights: np.ndarray, schedule: Schedule) -> list[np.ndarray]:
         return self.product.pack([weights], schedule)
@@ -99,11 +101,10 @@ class _ByTiles:
         self, image: Index, first: Index, top: Index, row: Index, tile: tuple[int, int],
         ending: Ending, panel: Panel | None = None,
     ) -> Iterator[tuple[Index, Index, Index, Value]]:  # fmt: skip
-        band, (*_, height, width, lanes) = self.pixels.locate(self.code, 0), ending.shape
+        band, lanes = self.pixels.locate(self.code, 0), ending.shape[-1]
         multiply = self.factors.panel(
             image, first, tile[1] * lanes, ending, self.pixels.tile_count(band)
         )
         for start, count in self.pixels.tiles(self.code, band):
             for pixel, vector, total in ending.drain(multiply(0, start, count)):
-                y, x = digits_of(start + pixel, (height, width))
-                yield first + vector, y, x, total
+                yield first + vector, 0, start + pixel, total

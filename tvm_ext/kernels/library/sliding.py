@@ -107,7 +107,7 @@ class Sliding(Chainable):
         total = 0
         if self.before:
             form = self.before.form(schedule)
-            total += Ring.size_bytes(form, schedule, self.window.rows, self.step, slab)
+            total += Ring.size_bytes(form, schedule, self.window, self.step, slab)
         if self.after:
             total += self.window.columns.outputs * self.after.contraction.pixel_bytes
         return total
@@ -196,12 +196,12 @@ class Sliding(Chainable):
         self, arguments: Arguments, schedule: Schedule, slab: int
     ) -> Callable[[Index, Index, Index], None]:
         """What writes the loops for an image, a row and the number of a slab."""
-        code, step, (rows, columns) = arguments.code, self.step, self.window
+        code, step, columns = arguments.code, self.step, self.window.columns
         total = step.total if self.operation == "depthwise" else None
         ending = Ending(arguments, self.epilogue, self._shape(result=True), total)
         ring = self.before and Ring(
             arguments, schedule, self.before.form(schedule), self.before.formula, self.data,
-            reader=rows, step=step, slab=slab,
+            reader=self.window, step=step, slab=slab,
         )  # fmt: skip
         line = self.after.contraction.staging(code, 1, columns.outputs) if self.after else None
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tvm_ext.ir.windows import Axis
+from tvm_ext.ir.windows import Axis, Window
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.code import LINE_BYTES
 from tvm_ext.kernels.emit.formula import Formula
@@ -24,14 +24,14 @@ class Ring:
 
     def __init__(
         self, arguments: Arguments, schedule: Schedule, form: Form, data: Formula,
-        epilogue: Formula, *, reader: Axis, step: Depthwise, slab: int,
+        epilogue: Formula, *, reader: Window, step: Depthwise, slab: int,
     ) -> None:  # fmt: skip
         code, c = arguments.code, form.contraction
         self.arguments, self.schedule, self.form, self.contraction = arguments, schedule, form, c
-        self.reader, self.step, self.slab = reader, step, slab
+        self.reader, self.step, self.slab = reader.rows, step, slab
         self.ending = Ending(arguments, epilogue, c.output_shape, c.product.total)
-        self.length = _length(form, reader)
-        shape = (slab, self.length, c.window.columns.outputs, c.lanes)
+        self.length = _length(form, reader.rows)
+        shape = (slab, self.length, reader.columns.size, c.lanes)
         self.rows = Source.scratch(code, step.data, shape)
         self.progress, self.maker = (
             Progress(code, form.height),
@@ -39,9 +39,10 @@ class Ring:
         )
 
     @staticmethod
-    def size_bytes(form: Form, schedule: Schedule, reader: Axis, step: Depthwise, slab: int) -> int:
-        c = form.contraction
-        elements = slab * _length(form, reader) * c.window.columns.outputs * c.lanes
+    def size_bytes(
+        form: Form, schedule: Schedule, reader: Window, step: Depthwise, slab: int
+    ) -> int:
+        elements = slab * _length(form, reader.rows) * reader.columns.size * form.contraction.lanes
         return form.size_bytes(schedule) + elements * np.dtype(step.data).itemsize
 
     def load(self, vector: Index, y: Index, x: Index, pixels: int) -> Value:
