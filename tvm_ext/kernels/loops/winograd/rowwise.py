@@ -30,7 +30,7 @@ from tvm_ext.kernels.loops.toom_cook import POINTS, collapse, expand, matrices, 
 from tvm_ext.kernels.loops.window import row_tiles
 from tvm_ext.kernels.loops.winograd.plan import SWITCH, applies
 
-_POINT_CYCLES = 1.5  # for a vector of sums at a point: to store it, and to transform it back
+_POINT_CYCLES = 2.5  # for a vector of sums at a point: to store it, and to transform it back
 _STAGING_CYCLES = 4  # for a vector of input
 _MARGIN = 1.05  # a small gain is not worth the larger weights
 _HEIGHTS_TRIED = 3
