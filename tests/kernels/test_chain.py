@@ -18,15 +18,15 @@ from tvm_ext.kernels.kernel import schedules_of
 def eager(monkeypatch):
     """Chains wherever they are possible, so that small graphs have them."""
     monkeypatch.setattr(chaining, "_BARRIER_CYCLES", 10**9)
+    monkeypatch.setattr(chaining, "_WORTH_SAVING", 10**9)
     monkeypatch.setattr(chaining, "_FEWEST_ROWS", 2)
-    monkeypatch.setattr(chaining, "_live_bytes", lambda *_: 0)
 
 
 def random_layer(make, x, channels):
     size, stride = make.choose(2, 3, 5), make.choose(1, 1, 2)
     padding = [make.choose(0, size // 2, size - 1) for _ in range(4)]
     attrs = {"strides": (stride, 1), "padding": padding}
-    kind = make.choose("dense", "depthwise", "block", "residual", "branches")
+    kind = make.choose("dense", "depthwise", "block", "residual", "branches", "moved")
     if kind == "dense":
         return relay.nn.relu(make.conv(x, channels, channels, (size, 2), **attrs))
     if kind == "depthwise":
@@ -36,6 +36,17 @@ def random_layer(make, x, channels):
         return make.conv(make.conv(wide, 40, 40, size, groups=40, **attrs), 40, channels, (1, 2))
     if kind == "residual":
         return relay.tanh(make.conv(x, channels, channels, 3, groups=channels, padding=1)) + x
+    if kind == "moved":
+        kept, rest = relay.split(x, [5], axis=1)
+        return relay.concatenate(
+            [
+                make.conv(
+                    rest, channels - 5, channels - 5, 3, padding=(1, 0, 1, 2), groups=channels - 5
+                ),
+                kept,
+            ],
+            1,
+        )
     pooled = relay.nn.max_pool2d(x, 3, 2, padding=1)
     return make.conv(x, channels, channels, 5, groups=channels, strides=2, padding=2) + pooled
 

@@ -30,7 +30,10 @@ class Arguments:
         return self.operands[operand], self.rings.get(operand, view)
 
     def finish(self, formula: Formula, place: Place, anchor: Value | None = None) -> None:
-        place.store(self.code, self.result, self.value(formula, place, anchor), self.rings.get(-1))
+        self.store(place, self.value(formula, place, anchor))
+
+    def store(self, place: Place, value: Value) -> None:
+        place.store(self.code, self.result, value, self.rings.get(-1))
 
     def value(
         self, formula: Formula, place: Place, anchor: Value | None = None, *,

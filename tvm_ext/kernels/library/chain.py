@@ -23,7 +23,11 @@ from tvm_ext.kernels.kernel import Kernel, Schedule
 from tvm_ext.kernels.loops.form import Progress, Span, in_groups
 
 MakeRows = Callable[[Index, Index], None]  # of an image, the group from this row on
-Read = tuple[Formula, Shape, Span]  # a formula, the shape that it is evaluated on, and which rows
+Read = tuple[int, View, Shape, Span]  # an operand, how it is seen as this shape, and which rows
+
+
+def reads_of(formula: Formula, shape: Shape, rows: Span) -> list[Read]:
+    return [(operand, view, shape, rows) for operand, view in formula.loads]
 
 
 @dataclass(frozen=True)
@@ -87,11 +91,11 @@ class Chain(Kernel):
                 found[source] = least(first, top), greatest(last, stop)
         return [found[number] for number in range(len(self.links))]
 
-    def _inner_reads(self, link: Link, rows: Span) -> Iterator[tuple[int, View, Shape, Span]]:
-        for formula, shape, span in link.kernel.reads(link.schedule, rows):
-            for operand, view in formula.loads:
-                if link.operands[operand] < 0:
-                    yield ~link.operands[operand], view, shape, span
+    def _inner_reads(self, link: Link, rows: Span) -> Iterator[Read]:
+        """With the numbers of the links that it reads."""
+        for operand, view, shape, span in link.kernel.reads(link.schedule, rows):
+            if link.operands[operand] < 0:
+                yield ~link.operands[operand], view, shape, span
 
     @property
     def reads_whole_rows(self) -> bool:
@@ -114,7 +118,7 @@ class Chain(Kernel):
             lengths.append(next(length for length in enough if link.rows % length == 0))
         return lengths
 
-    @property
+    @cached_property
     def stack_bytes(self) -> int:
         rings = (
             link.result.size_bytes // (link.result.shape[0] * link.rows) * length

@@ -14,7 +14,7 @@ from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, ceil_div, digits_of, least, quotient
 from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.kernel import Schedule, imbalance
-from tvm_ext.kernels.library.chain import Chainable, Footing, MakeRows, Read
+from tvm_ext.kernels.library.chain import Chainable, Footing, MakeRows, Read, reads_of
 from tvm_ext.kernels.loops import winograd
 from tvm_ext.kernels.loops.contraction import ContractionKernel
 from tvm_ext.kernels.loops.ending import Ending
@@ -154,10 +154,8 @@ class Convolution(ContractionKernel, Chainable):
 
     def reads(self, schedule: Schedule, rows: Span) -> list[Read]:
         c = self.contraction
-        return [
-            (self.data, c.input_shape, under(c.window.rows, rows)),
-            (self.epilogue, c.output_shape, rows),
-        ]
+        inputs = reads_of(self.data, c.input_shape, under(c.window.rows, rows))
+        return inputs + reads_of(self.epilogue, c.output_shape, rows)
 
     def by_rows(self, arguments: Arguments, schedule: Schedule) -> MakeRows:
         maker = winograd.form_of(self.contraction, schedule).maker(arguments, self.data, schedule)

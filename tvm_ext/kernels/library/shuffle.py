@@ -1,14 +1,19 @@
 """Moving channels between packed tensors: concatenate, split, slice, pad and shuffle at once."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm_ext.ir.channel_moves import Origin, ends_chain, read_channel_move
 from tvm_ext.ir.graph import Node
+from tvm_ext.ir.index_map import Shape, View
 from tvm_ext.kernels.arguments import Arguments
-from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, least
+from tvm_ext.kernels.emit.indices import Index, ceil_div, least
+from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.vectors import Value, literal, pick
-from tvm_ext.kernels.kernel import Kernel, Schedule
+from tvm_ext.kernels.kernel import Schedule
+from tvm_ext.kernels.library.chain import Chainable, Footing, MakeRows, Read
+from tvm_ext.kernels.loops.form import Span
 from tvm_ext.kernels.select.formulas import Operands
 from tvm_ext.kernels.select.fusible import DTYPES
 from tvm_ext.kernels.select.groups import Groups
@@ -20,9 +25,10 @@ _MOST_SOURCES = 8  # vectors that one vector draws on, on average
 
 
 @dataclass(frozen=True)
-class ChannelShuffle(Kernel):
+class ChannelShuffle(Chainable):
     batch: int
-    pixels: int
+    rows: int
+    columns: int
     dtype: str
     source_chunks: tuple[int, ...]
     origins: tuple[Origin, ...]  # of each channel of the result
@@ -33,20 +39,36 @@ class ChannelShuffle(Kernel):
 
     @property
     def cycles(self) -> float:
-        return 3 * self.batch * self.pixels * len(self.origins) / self.cpu.lanes
+        return 3 * self.batch * self.rows * self.columns * len(self.origins) / self.cpu.lanes
+
+    def _shape(self, chunks: int) -> Shape:
+        return self.batch, chunks, self.rows, self.columns, self.cpu.lanes
 
     def emit(self, arguments: Arguments, schedule: Schedule) -> None:
-        code, lanes = arguments.code, self.cpu.lanes
-        chunks = len(self.origins) // lanes
-        for image, span in code.tasks(self.batch, ceil_div(self.pixels, _SPAN)):
-            stop = as_expr(code.hold(least(span * _SPAN + _SPAN, self.pixels)))
-            for chunk in range(chunks):
-                for pixel in code.loop(stop, span * _SPAN):
-                    index = ((image * chunks + chunk) * self.pixels + pixel) * lanes
-                    value = self._gather(arguments, image, chunk, pixel)
-                    code.store(arguments.result, index, value)
+        # Outside a chain the rows lie end to end, so an image is one long row.
+        flat = replace(self, rows=1, columns=self.rows * self.columns)
+        for image, span in arguments.code.tasks(self.batch, ceil_div(flat.columns, _SPAN)):
+            stop = arguments.code.hold(least(span * _SPAN + _SPAN, flat.columns))
+            flat._move(arguments, image, 0, (span * _SPAN, stop))
 
-    def _gather(self, arguments: Arguments, image: Index, chunk: int, pixel: Index) -> Value:
+    def footing(self, schedule: Schedule) -> Footing:
+        return Footing(height=1, arrays=0, stack_bytes=0, weight_bytes=0)
+
+    def reads(self, schedule: Schedule, rows: Span) -> list[Read]:
+        shapes = enumerate(map(self._shape, self.source_chunks))
+        return [(operand, View.whole(math.prod(shape)), shape, rows) for operand, shape in shapes]
+
+    def by_rows(self, arguments: Arguments, schedule: Schedule) -> MakeRows:
+        return lambda image, y: self._move(arguments, image, y, (0, self.columns))
+
+    def _move(self, arguments: Arguments, image: Index, y: Index, columns: Span) -> None:
+        shape = self._shape(len(self.origins) // self.cpu.lanes)
+        for chunk in range(shape[1]):
+            for x in arguments.code.loop(columns[1], columns[0]):
+                place = Place(shape, (image, chunk, y, x, 0), self.cpu.lanes)
+                arguments.store(place, self._gather(arguments, image, chunk, y, x))
+
+    def _gather(self, arguments: Arguments, image: Index, chunk: int, y: Index, x: Index) -> Value:
         lanes = self.cpu.lanes
         blends: dict[tuple[int, int], list[int]] = {}  # by the operand and its chunk
         for lane, origin in enumerate(self.origins[chunk * lanes :][:lanes]):
@@ -55,8 +77,11 @@ class ChannelShuffle(Kernel):
                 blends.setdefault((origin[0], source), list(range(lanes)))[lane] = lanes + within
         value = literal(0, self.dtype, lanes)
         for (operand, source), chosen in sorted(blends.items()):
-            index = (image * self.source_chunks[operand] + source) * self.pixels + pixel
-            value = pick([value, arguments.operands[operand].load(index * lanes, lanes)], chosen)
+            shape = self._shape(self.source_chunks[operand])
+            found = arguments.find(operand, View.whole(math.prod(shape)))
+            value = pick(
+                [value, Place(shape, (image, source, y, x, 0), lanes).load(*found)], chosen
+            )
         return value
 
 
@@ -87,5 +112,5 @@ def _shuffle(groups: Groups, root: Node) -> Fused | None:
     if len(drawn) > _MOST_SOURCES * chunks:
         return None
     sizes = tuple(source.shape[1] for source in move.sources)
-    kernel = ChannelShuffle(groups.cpu, batch, rows * columns, dtype, sizes, move.origins)
+    kernel = ChannelShuffle(groups.cpu, batch, rows, columns, dtype, sizes, move.origins)
     return Fused(kernel, Operands(nodes=move.sources, computed=dict.fromkeys(move.chain)))

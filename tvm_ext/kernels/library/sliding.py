@@ -28,7 +28,7 @@ from tvm_ext.kernels.isa.cpu import KIB
 from tvm_ext.kernels.isa.depthwise import Depthwise, Row
 from tvm_ext.kernels.isa.product import Product
 from tvm_ext.kernels.kernel import Schedule, result_workload
-from tvm_ext.kernels.library.chain import Chainable, Footing, MakeRows, Read
+from tvm_ext.kernels.library.chain import Chainable, Footing, MakeRows, Read, reads_of
 from tvm_ext.kernels.library.matmul import Matmul
 from tvm_ext.kernels.library.neighbour import Neighbour
 from tvm_ext.kernels.loops import pairs, winograd
@@ -177,16 +177,16 @@ class Sliding(Chainable):
 
     def reads(self, schedule: Schedule, rows: Span) -> list[Read]:
         inputs = under(self.window.rows, rows)
-        found = [(self.epilogue, self._shape(result=True), rows)]
+        found = reads_of(self.epilogue, self._shape(result=True), rows)
         if self.after:
-            found.append((self.after.formula, self.after.contraction.output_shape, rows))
+            found += reads_of(self.after.formula, self.after.contraction.output_shape, rows)
         if self.before:
             c, inputs = (
                 self.before.contraction,
                 in_groups(inputs, self.before.form(schedule).height),
             )
-            found.append((self.before.formula, c.input_shape, under(c.window.rows, inputs)))
-        return [*found, (self.data, self._shape(result=False), inputs)]
+            found += reads_of(self.before.formula, c.input_shape, under(c.window.rows, inputs))
+        return found + reads_of(self.data, self._shape(result=False), inputs)
 
     def by_rows(self, arguments: Arguments, schedule: Schedule) -> MakeRows:
         make = self._maker(arguments, schedule, self.chunks)
