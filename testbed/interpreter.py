@@ -46,7 +46,7 @@ def _kernel(node: Node) -> Callable[..., Any]:
             opt_level=1, disabled_pass=stock.UNSAFE_PASSES, config=stock.SAFE_CONFIG
         )
         with context, stock.quiet_and_offline():
-            library = relay.build(tvm.IRModule.from_expr(function), "llvm")
+            library = relay.build(tvm.IRModule.from_expr(function), "llvm -opt-level=0")
         executor = graph_executor.GraphModule(library["default"](tvm.cpu()))
         is_tuple = isinstance(node.type, tuple)
 

@@ -1,5 +1,6 @@
 """`optimize` and `build` as a whole, in the place of `relay.build`."""
 
+import functools
 import subprocess
 import sys
 import textwrap
@@ -27,9 +28,16 @@ def network():
     return module(relay.nn.dense(relay.nn.batch_flatten(y), make.weight(5, 16 * 144)))
 
 
-def check(mod, results):
-    inputs = random_inputs(mod)
-    assert_close(evaluate(mod, inputs), results(inputs), rtol=1e-3, atol=1e-3)
+@functools.cache
+def reference():
+    inputs = random_inputs(network())
+    return inputs, evaluate(network(), inputs)
+
+
+def check(results):
+    """Against what `network()` gives."""
+    inputs, expected = reference()
+    assert_close(expected, results(inputs), rtol=1e-3, atol=1e-3)
 
 
 @tvm.instrument.pass_instrument
@@ -46,7 +54,8 @@ def test_every_case_builds_to_the_right_values(case):
     mod = case_module(case)
     with tvm.transform.PassContext(opt_level=3):
         library = tvm_ext.build(mod, "llvm -mcpu=core-avx2")
-    check(mod, lambda inputs: run(library, inputs))
+    inputs = random_inputs(mod)
+    assert_close(evaluate(mod, inputs), run(library, inputs), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +77,7 @@ def test_build_obeys_the_context(context, absent):
         library = tvm_ext.build(mod)
         assert "tvm_ext.transform.Optimize" in timing.render()
     assert {"Simplify", "PackLayouts", "SelectKernels", "PlanArena"} - set(names.seen) == absent
-    check(mod, lambda inputs: run(library, inputs))
+    check(lambda inputs: run(library, inputs))
 
 
 def test_our_passes_run_among_stock_ones_and_can_be_required():
@@ -100,8 +109,8 @@ def test_stock_build_and_the_vm_compile_what_optimize_gives():
     with tvm.transform.PassContext(opt_level=3, disabled_pass=transform.UNSAFE_STOCK_PASSES):
         library = relay.build(optimized, "llvm")
         machine = tvm.runtime.vm.VirtualMachine(relay.vm.compile(optimized, "llvm"), tvm.cpu())
-    check(mod, lambda inputs: run(library, inputs))
-    check(mod, lambda inputs: [machine.run(**inputs).numpy()])
+    check(lambda inputs: run(library, inputs))
+    check(lambda inputs: [machine.run(**inputs).numpy()])
 
 
 def test_params_are_bound_and_the_callers_module_is_untouched():
@@ -125,7 +134,7 @@ def test_the_aot_executor():
         executor.run(**inputs)
         return [executor.get_output(0).numpy()]
 
-    check(mod, results)
+    check(results)
 
 
 def test_a_system_library():
@@ -212,7 +221,8 @@ def test_two_builds_agree_and_run_where_only_tvm_is_imported(tmp_path):
         library.export_library(sys.argv[1])
         print(library.graph_json)
     """
-    assert in_new_process(script, tmp_path / "a.so") == in_new_process(script, tmp_path / "b.so")
+    (library := tvm_ext.build(network())).export_library(tmp_path / "a.so")
+    assert in_new_process(script, tmp_path / "b.so") == library.graph_json + "\n"
     bits = in_new_process(
         """
         import sys, numpy, tvm

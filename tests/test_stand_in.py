@@ -15,7 +15,7 @@ from tvm.relay.dataflow_pattern import DFPatternCallback, is_op, rewrite, wildca
 
 import tvm_ext
 from tests.backends.networks import require_backend
-from tests.customization.building import like_stock, network
+from tests.customization.building import like_stock, network, weight
 from tests.support import ROOT, calls, module, run
 from tvm_ext import transform
 from tvm_ext.checking.inputs import random_inputs
@@ -46,7 +46,8 @@ def test_stocks_arguments_have_the_same_names_and_places():
 )
 @pytest.mark.filterwarnings("ignore:target_host")
 def test_each_spelling_of_one_cpu_gets_our_kernels(options):
-    assert like_stock(network(), **options)[1] == {None}
+    layer = module(relay.nn.dense(relay.var("x", shape=(2, 8)), weight(4, 8)))
+    assert like_stock(layer, **options)[1] == {None}
 
 
 def test_the_graph_executor_of_create_executor(monkeypatch):

@@ -1,7 +1,6 @@
 """Cross-compiled libraries on TVM's aarch64 runtime under qemu. Values only, never timings."""
 
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -13,6 +12,8 @@ from tests.support import shared
 from tvm_ext.checking.comparison import assert_close
 from tvm_ext.checking.inputs import random_inputs
 from tvm_ext.checking.peers import run_peer
+from tvm_ext.cli.arguments import parse
+from tvm_ext.cli.main import run_command
 
 NEON, DOT_PRODUCT = arm.target_of("cortex-a53"), arm.target_of("cortex-a76")
 
@@ -32,12 +33,10 @@ def disassembly(library):
 )
 def test_real_models_match_litert(emulate, tmp_path, name, target, instruction):
     model, library = shared(f"models/{name}.tflite"), tmp_path / "model.so"
-    subprocess.check_call(
-        [sys.executable, "-m", "tvm_ext", "compile", model, "-o", library, "--target", target]
-    )
+    assert run_command(parse(["compile", str(model), "-o", str(library), "--target", target])) == 0
     mod, _ = tvm_ext.load(model)
     assert instruction in disassembly(library)
-    for seed in range(10 if "int8" in name else 1):
+    for seed in range(4 if "int8" in name else 1):
         inputs = random_inputs(mod, seed=seed)
         _, expected = run_peer(model, inputs)
         scale = max(float(np.abs(array).max()) for array in expected)

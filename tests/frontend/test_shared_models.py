@@ -1,7 +1,5 @@
 """Real models, through `load` and `build`, against the runtimes that they were made for."""
 
-import os
-
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 
@@ -25,9 +23,8 @@ def test_int8_models_are_exact_on_100_inputs(name):
 
 
 def test_int8_mobilenet_is_exact():
-    """LiteRT's reference kernels take most of a minute for all 100 inputs."""
-    runs = 100 if os.environ.get("TVM_EXT_TEST_EVERYTHING") else 3
-    assert_matches_litert(shared("models/tflm_mobilenet_v2_int8.tflite"), runs=runs)
+    """On fewer inputs, since LiteRT's reference kernels are slow."""
+    assert_matches_litert(shared("models/tflm_mobilenet_v2_int8.tflite"), runs=10)
 
 
 def test_a_model_that_only_tflite_micro_accepts(tmp_path):

@@ -10,7 +10,7 @@ from tvm import relay
 from tvm_ext.checking.running import run_library
 from tvm_ext.ir.depth import require_compilable_depth
 from tvm_ext.ir.extremes import keep_extremes
-from tvm_ext.ir.graph import Graph, Kind, Node
+from tvm_ext.ir.graph import Graph, Kind, Node, TensorType
 from tvm_ext.ir.modules import Arrays
 from tvm_ext.ir.mutator import rewrite
 from tvm_ext.ir.passes import open_functions, rewrite_functions, typed
@@ -21,6 +21,7 @@ from tvm_ext.quantized import LowerQuantized
 from tvm_ext.support import stock
 from tvm_ext.support.errors import explained
 
+_SMALL_ELEMENTS = 2**16
 _REFERENCE_CONFIG = {
     **stock.SAFE_CONFIG,
     # Inside a fused kernel, TIR takes floats that are 1e-9 apart for equal.
@@ -55,7 +56,14 @@ def evaluate(mod: tvm.IRModule, inputs: Arrays) -> list[np.ndarray]:
         mod = keep_extremes(mod)
         if obstacle_to_graph_executor(mod):
             return _run_on_vm(mod, inputs)
-        return run_library(stock.build(mod, "llvm"), inputs)
+        return run_library(stock.build(mod, _target(mod)), inputs)
+
+
+def _target(mod: tvm.IRModule) -> str:
+    """On small tensors, LLVM's optimiser takes far longer than it saves."""
+    types = [node.type for _, f in open_functions(typed(mod)) for node in Graph.of(f.body).nodes]
+    sizes = [tensor.elements for tensor in types if isinstance(tensor, TensorType)]
+    return "llvm -opt-level=0" if max(sizes, default=0) <= _SMALL_ELEMENTS else "llvm"
 
 
 def _run_on_vm(mod: tvm.IRModule, inputs: Arrays) -> list[np.ndarray]:
