@@ -37,6 +37,8 @@ def test_tflite_shape_arithmetic_and_int8_rows(tmp_path):
     m.op("STRIDED_SLICE", [x, *ends], options="StridedSlice", **masks)
     m.op("SLICE", [x, m.const([0, 0, 2]), m.const([-1, 1, 3])])
     rows = m.op("QUANTIZE", [m.op("RESHAPE", [x, wanted])], "int8", (0.02, 3))
+    last = m.op("TRANSPOSE", [rows, m.const([0, 2, 1])], "int8", (0.02, 3))
+    m.op("SOFTMAX", [last], "int8", (1 / 256, -128), options="Softmax", beta=1.0)
     weight = m.const(m.rng.integers(-127, 128, (5, 3)), "int8", (0.01, 0))
     m.op("FULLY_CONNECTED", [rows, weight, -1], "int8", (0.03, -2), options="FullyConnected")
     model = m.save(tmp_path)

@@ -6,6 +6,7 @@ from tvm import relay
 from tvm_ext.ir.builder import Tensor, elementwise, emit
 from tvm_ext.ir.graph import Kind, TensorType
 from tvm_ext.ir.quantization import BYTE_DTYPES
+from tvm_ext.ir.sizes import most
 from tvm_ext.quantized import elementary, tables
 from tvm_ext.quantized.calls import QnnCall, dtype_of, scalars
 from tvm_ext.quantized.integers import high_product, raised, rounding_shift, scaled
@@ -86,7 +87,7 @@ def _distances_and_total(x: Tensor, step: float, axis: int) -> tuple[Tensor, Ten
 
 
 def _magnitude(x: Tensor, largest: int) -> Tensor:
-    return _entries(np.log2(np.arange(largest + 1).clip(1)), x.astype("int32"))
+    return _entries(np.log2(np.arange(most(largest) + 1).clip(1)), x.astype("int32"))
 
 
 def _entries(table: np.ndarray, indices: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from tvm_ext.frontend.from_tflite.converters.arithmetic import BINARY, reduce, r
 from tvm_ext.frontend.from_tflite.storage import Operator
 from tvm_ext.frontend.from_tflite.table import QUANTIZED, converts
 from tvm_ext.ir.builder import Tensor, elementwise, emit, where
+from tvm_ext.ir.sizes import FreeExtent, is_free
 from tvm_ext.quantized import elementary
 from tvm_ext.quantized.integers import (
     high_product,
@@ -104,6 +105,8 @@ def mean(op: Operator, x: Tensor, axes: Tensor) -> Tensor | None:
     source, result = op.operand(0), op.outputs[0]
     if not scales.common_dtype(source, result):
         return None
+    if is_free(count := math.prod(x.shape[axis] for axis in reduced_axes(x, axes))):
+        raise FreeExtent(count)  # it is part of the multiplier
     means = reduce(op, x.astype("int32"), axes)
     return scales.requantize(means, source.scale, source.zero_point, result)
 
