@@ -22,10 +22,11 @@ from tvm_ext.support.errors import Error
 _LLVM_VERSION = 22  # the names of passes change between versions
 _ON_FUNCTIONS = (
     "sroa,early-cse,simplifycfg",  # variables into registers
+    "jump-threading",  # two branches on one condition, across which values would spill
     "loop-mssa(loop-rotate,licm)",
-    "loop(loop-unroll-full),simplifycfg",  # short epilogues, whose steps then overlap
+    "loop(indvars,loop-unroll-full),simplifycfg",  # short epilogues, whose steps then overlap
     "early-cse<memssa>",  # one load of a bias for a whole tile
-    "instcombine<no-verify-fixpoint>",
+    "instcombine<no-verify-fixpoint>,early-cse",
     "loop-mssa(licm),simplifycfg",
 )
 # `globalopt` drops an empty constructor, by which TVM would take this for a system library.
