@@ -50,6 +50,9 @@ def export_factory(
             list(saved)
         # TVM still picks the linker for the file's name, and hands it the options.
         addons += [*objects, str(folder / "devc.o")]
+        if options.get("fcompile") is None and file_name.endswith(".so"):
+            # Hashing the weights takes most of the linker's time. The user's options come later.
+            options["options"] = ["-Wl,--build-id=none", *(options.get("options") or ())]
         return empty.export_library(file_name, addons=addons, workspace_dir=folder, **options)
 
 
