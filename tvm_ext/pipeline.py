@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import tvm
-from tvm import relay
 from tvm.relay.backend import Executor, Runtime
 from tvm.relay.backend.executor_factory import ExecutorFactoryModule
 from tvm.target import Target
@@ -22,7 +21,7 @@ from tvm_ext.ir.dead_weights import DeadWeights
 from tvm_ext.ir.depth import require_compilable_depth, require_rewritable_depth
 from tvm_ext.ir.extremes import keep_extremes
 from tvm_ext.ir.modules import Arrays, as_module, bind
-from tvm_ext.ir.passes import PREFIX
+from tvm_ext.ir.passes import PREFIX, retyped
 from tvm_ext.ir.static import (
     is_placed_on_devices,
     obstacle_to_graph_executor,
@@ -268,7 +267,7 @@ def _bound(mod: tvm.IRModule, params: Arrays | None) -> tvm.IRModule:
     mod = as_module(mod)
     require_rewritable_depth(mod)
     with explained("the module's types do not agree", "Check it with relay.transform.InferType."):
-        return relay.transform.InferType()(bind(mod, params))  # a user's pass may leave stale types
+        return retyped(bind(mod, params))  # a user's pass may leave stale types
 
 
 def _reason_to_keep_graph(mod: tvm.IRModule, targets: Sequence[Target]) -> str | None:

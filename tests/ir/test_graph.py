@@ -6,7 +6,7 @@ from tests.support import module
 from tvm_ext.ir.graph import Graph, Kind, TensorType, constant, read_type, same
 from tvm_ext.ir.kernel_call import KernelCall
 from tvm_ext.ir.mutator import rewrite
-from tvm_ext.ir.passes import graph_pass
+from tvm_ext.ir.passes import graph_pass, retyped
 
 
 def relu_to_abs(graph):
@@ -69,3 +69,12 @@ def test_types_that_are_read_again_are_told_apart():
         assert read_type(relay.TensorType((2, 7), "int8")) == TensorType((2, 7), "int8")
         assert read_type(relay.TensorType((7, 2), "uint8")) == TensorType((7, 2), "uint8")
         assert read_type(relay.TensorType((named_like_a_number, 2), "int8")) is None
+
+
+def test_types_are_inferred_again_only_after_a_change():
+    mod = retyped(module(relay.exp(relay.var("x", shape=(2, 3)))))
+    again = retyped(mod)
+    assert same(again["main"], mod["main"]) and not same(again, mod)
+
+    mod["main"] = relay.Function(mod["main"].params, relay.sum(mod["main"].body, axis=1))
+    assert read_type(retyped(mod)["main"].body.checked_type) == TensorType((2,), "float32")

@@ -9,7 +9,9 @@ from tvm_ext.frontend import arrays, limits, unfolding
 from tvm_ext.ir.builder import (
     Tensor,
     emit,
+    emit_typed,
 )
+from tvm_ext.ir.graph import TensorType
 from tvm_ext.ir.quantized_arrays import as_stored
 from tvm_ext.ir.sizes import is_free
 from tvm_ext.ir.windows import Window
@@ -54,7 +56,11 @@ def convolve(x: Tensor, weight: Tensor, window: Window, groups: int, out_dtype: 
         return arrays.squeeze(convolve(x, weight, window.as_2d(), groups, out_dtype), [2])
     attrs = {**sliding_attrs(window, "kernel_size"), "groups": groups, "channels": weight.shape[0]}
     build = relay.nn.conv2d if x.rank == 4 else relay.nn.conv3d
-    return emit(build, x, as_stored(weight, x), **attrs, out_dtype=out_dtype)
+    operands, attrs = (x, as_stored(weight, x)), {**attrs, "out_dtype": out_dtype}
+    if out_dtype or x.rank > 5 or weight.shape[2:] != window.kernel:
+        return emit(build, *operands, **attrs)
+    shape = (x.shape[0], weight.shape[0], *(axis.outputs for axis in window))
+    return emit_typed(TensorType(shape, x.dtype), build, *operands, **attrs)
 
 
 def convolve_transposed(x: Tensor, weight: Tensor, forward: Window, groups: int = 1) -> Tensor:
@@ -80,4 +86,8 @@ def convolve_transposed(x: Tensor, weight: Tensor, forward: Window, groups: int 
 
 
 def with_bias(x: Tensor, bias: Tensor | None, axis: int = 1) -> Tensor:
-    return x if bias is None else emit(relay.nn.bias_add, x, bias, axis)
+    if bias is None:
+        return x
+    if bias.dims != x.dims[axis:][:1]:
+        return emit(relay.nn.bias_add, x, bias, axis)
+    return emit_typed(TensorType(x.dims, x.dtype), relay.nn.bias_add, x, bias, axis=axis)

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relay
 from tvm.ir import diagnostics
 
 from tvm_ext.frontend import fixing
@@ -18,6 +17,7 @@ from tvm_ext.frontend.cases import read_cases
 from tvm_ext.frontend.errors import LayerError, Refusal
 from tvm_ext.frontend.formats import Format, identify
 from tvm_ext.frontend.shapes import checked_bounds
+from tvm_ext.ir.passes import retyped
 from tvm_ext.support import stock
 from tvm_ext.support.errors import Error, Unsupported, explained, summarize
 
@@ -62,7 +62,7 @@ def load(
             bounds = None if up_to is None else checked_bounds(up_to)
             mod = _read(Path(path), shapes or {}, bounds, signature, fixing.as_arrays(fix or {}))
             with explained("its operators' types do not fit", ""):
-                return relay.transform.InferType()(mod), {}
+                return retyped(mod), {}
     except Exception as error:
         # Names come from the file, and must not steer the terminal.
         message = "".join(c if c.isprintable() else "?" for c in _explained(error, bool(shapes)))

@@ -423,6 +423,17 @@ def emit(build: Callable[..., Any], *args: Any, **attrs: Any) -> Tensor:
     return result
 
 
+def emit_typed(
+    result: TensorType, build: Callable[..., Any], *operands: Tensor, **attrs: Any
+) -> Tensor:
+    """`emit` without inference, for one call on operands whose shapes the caller has checked."""
+    is_plain = all(x.dtype == result.dtype and not (x.is_dynamic or x.is_free) for x in operands)
+    if not is_plain or all(x.known is not None for x in operands):
+        return emit(build, *operands, **attrs)
+    call = spanned(build(*(x.expr for x in operands), **attrs), _span.get())
+    return _computed(call, result.shape, result.dtype, 1 + max(x.depth for x in operands))
+
+
 def emit_all(build: Callable[..., Any], *args: Any, **attrs: Any) -> list[Tensor]:
     """`emit` for a constructor that may return a tuple."""
     sources: list[tuple[relay.Var, Tensor]] = []

@@ -8,10 +8,11 @@ import tvm
 from tvm import relay
 
 from tvm_ext.ir.depth import require_rewritable_depth
-from tvm_ext.ir.graph import Graph, is_sealed, same, with_body
+from tvm_ext.ir.graph import Graph, address, is_sealed, same, with_body
 
 PREFIX = "tvm_ext.transform."
 DEFAULT_LEVEL = 2  # the level of TVM's default PassContext
+_INFERRED = "_tvm_ext_inferred"  # on a module's Python object
 
 
 class _Latest:
@@ -90,6 +91,20 @@ def with_functions(
 def typed(mod: tvm.IRModule) -> tvm.IRModule:
     """The module with its types inferred; itself if no function is new since the last time."""
     return mod if _is_typed(mod) else relay.transform.InferType()(mod)
+
+
+def retyped(mod: tvm.IRModule) -> tvm.IRModule:
+    """A copy with all types inferred anew, unless `mod` is an earlier result, still unchanged."""
+    known, functions = vars(mod).get(_INFERRED), _contents(mod)
+    if known is not None and [*map(address, known)] == [*map(address, functions)]:
+        return with_functions(mod, {})
+    result = relay.transform.InferType()(mod)
+    vars(result)[_INFERRED] = _contents(result)
+    return result
+
+
+def _contents(mod: tvm.IRModule) -> list[tvm.Object]:
+    return [*mod.functions.values(), *mod.type_definitions.values()]
 
 
 def _is_typed(mod: tvm.IRModule) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from tvm_ext.ir.sizes import greatest
@@ -87,11 +88,11 @@ class Window(tuple[Axis, ...]):
     def columns(self) -> Axis:
         return self[-1]
 
-    @property
+    @cached_property
     def taps(self) -> int:
         return math.prod(axis.taps for axis in self)
 
-    @property
+    @cached_property
     def pixels(self) -> int:
         return math.prod(axis.outputs for axis in self)
 

@@ -61,11 +61,11 @@ class Matmul(ContractionKernel):
     def kind(self) -> str:
         return "pointwise" if self.units is None else "matmul" if self.right else "dense"
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return self.contraction.window.pixels
 
-    @property
+    @cached_property
     def modelled_rows(self) -> int:
         """Free rows get the tile of a long product, and so one packing whatever their bound."""
         return _MANY_ROWS if is_free(self.rows) else self.rows
