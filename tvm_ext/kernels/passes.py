@@ -64,7 +64,7 @@ def lower(
     if with_range:
         code: Code = RangeCode(types, cpu, parallel=parallel)
     else:
-        code = Code(types, parallel=parallel, counter=cpu.counter, has_fmax=cpu.has_fmax)
+        code = Code(types, parallel=parallel, **cpu.dialect)
     *inputs, output = code.parameters
     kernel.emit(Arguments(cpu, code, inputs[:count], inputs[count:], output), schedule)
     function = code.function(_name(kernel, schedule, types, with_range))

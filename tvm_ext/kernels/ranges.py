@@ -84,7 +84,7 @@ class RangeCode(Code):
     """Appends each task's two extremes to the last parameter."""
 
     def __init__(self, parameters: Sequence[TensorType], cpu: Cpu, *, parallel: bool) -> None:
-        super().__init__(parameters, parallel=parallel, counter=cpu.counter, has_fmax=cpu.has_fmax)
+        super().__init__(parameters, parallel=parallel, **cpu.dialect)
         self._elements, self._lanes = parameters[-1].elements, cpu.lanes
         self._result = self.parameters[-1]
         self._combine = Arguments(cpu, self, (), (), self._result).combine

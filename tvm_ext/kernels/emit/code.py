@@ -7,7 +7,7 @@ emits, and yields the symbolic index.
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,12 +71,22 @@ def _pointer(name: str, dtype: str) -> tir.Var:
     return tir.Var(name, _pointer_type(dtype))
 
 
+@dataclass(frozen=True)
+class Tables:
+    """A CPU with fused multiply-adds that looks up `lanes` values in its registers at once."""
+
+    lanes: int
+    size: int
+    look_up: Callable[[Sequence[int], Value], Value]  # int32 entries, by each lane's lowest bits
+
+
 class Code:
     def __init__(
         self, parameters: Sequence[TensorType], *, parallel: bool = False, counter: str = INDEX,
-        has_fmax: bool = False,
+        has_fmax: bool = False, tables: Tables | None = None,
     ) -> None:  # fmt: skip
         self._parallel, self._counter, self._has_fmax = parallel, counter, has_fmax
+        self.tables = tables
         self._buffers = [
             tir.decl_buffer(t.shape, t.dtype, f"p{i}", data=_pointer(f"p{i}", t.dtype))
             for i, t in enumerate(parameters)

@@ -4,8 +4,10 @@ The polynomials are minimax fits. docs/kernels.md states the error bounds that t
 A NaN passes through every clamp.
 """
 
+import math
 from collections.abc import Sequence
 
+import numpy as np
 from tvm import tir
 
 from tvm_ext.kernels.emit.code import Code
@@ -16,6 +18,9 @@ _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4
 _ROUNDER = 12582912.0 + 127  # adding 1.5 * 2^23 leaves an integer in the low bits; 127 is the bias
 # e^r for |r| <= ln(2) / 2
 _EXP = (1, 0.999999706, 0.499991481, 0.166676376, 0.0418981206, 0.00829029324)
+# The same for |r| <= ln(2) / 2 / size, beside a table of this size
+_SHORT_EXP = {8: (1, 1.00000005, 0.500064781, 0.166642985), 32: (1, 1.00001465, 0.500000533)}
+_LEAST_EXPONENT, _INFINITE_EXPONENT = -127 * math.log(2), 128 * math.log(2)
 # tanh(x) / x in x^2, below 0.55
 _TANH = (1, -0.333329466, 0.133207239, -0.0526717372, 0.0164374309)
 # erf(x) / x as a ratio of polynomials in x^2; beyond the limit erf rounds to 1
@@ -56,6 +61,23 @@ def _power_of_two(biased: Value) -> Value:
     return reinterpret(biased << 23, vector_type("float32", lanes_of(biased)))
 
 
+def _normal_exp(code: Code, x: Value, sign: int = 1) -> Value:
+    """e^(sign * x), from 0 at the least exponent to infinity at the infinite one."""
+    if not (tables := code.tables) or lanes_of(x) != tables.lanes:
+        fraction, rounded = _reduce(code, x, sign)
+        return fraction * _power_of_two(_bits(rounded))
+    # Now n has a fraction, which picks the mantissa of 2^n.
+    x, shift = code.hold(x), 24 - tables.size.bit_length()
+    rounder = _like(x, 1.5 * 2**shift + 127)
+    rounded = code.hold(x * _like(x, sign * _LOG2_E) + rounder)
+    r = code.hold((rounded - rounder) * _like(x, -sign * math.log(2)) + x)
+    numbers = np.arange(tables.size)
+    mantissas = np.exp2(numbers / tables.size).astype("float32").view("int32") % 2**23
+    surplus = tables.look_up((mantissas - (numbers << shift)).tolist(), _bits(rounded))
+    scale = reinterpret((_bits(rounded) << shift) + surplus, str(x.dtype))
+    return _polynomial(r, [c * sign**n for n, c in enumerate(_SHORT_EXP[tables.size])]) * scale
+
+
 def exp(code: Code, x: Value) -> Value:
     """Overflows to infinity and underflows through the denormals, by scaling in two steps."""
     fraction, rounded = _reduce(code, _clamp(code, x, -104.0, 89.0))
@@ -66,14 +88,12 @@ def exp(code: Code, x: Value) -> Value:
 
 def exp_of_negative(code: Code, x: Value) -> Value:
     """e^x for x <= 0, as softmax needs it; exactly 0 below the normal range."""
-    fraction, rounded = _reduce(code, code.bounded("maximum", _like(x, -88.0), x))
-    return fraction * _power_of_two(_bits(rounded))
+    return _normal_exp(code, code.bounded("maximum", _like(x, _LEAST_EXPONENT), x))
 
 
 def sigmoid_denominator(code: Code, x: Value) -> Value:
     """1 + e^-x, which is infinite at the lower clamp."""
-    fraction, rounded = _reduce(code, _clamp(code, x, -88.7, 87.0), sign=-1)
-    return fraction * _power_of_two(_bits(rounded)) + _like(x, 1)
+    return _normal_exp(code, _clamp(code, x, -_INFINITE_EXPONENT, 87.0), sign=-1) + _like(x, 1)
 
 
 def sigmoid(code: Code, x: Value) -> Value:

@@ -4,12 +4,12 @@ import abc
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tvm import tir
 from tvm.target import Target, codegen
 
-from tvm_ext.kernels.emit.code import Code
+from tvm_ext.kernels.emit.code import Code, Tables
 from tvm_ext.kernels.emit.indices import INDEX
 from tvm_ext.kernels.emit.steps import Bounds, Step
 from tvm_ext.kernels.emit.sums import UNROLLED_EPILOGUE_COST
@@ -90,6 +90,15 @@ class Cpu(abc.ABC):
     def block_product(self, top: int) -> Product:
         """An exact step without a shift, for int8 inputs and weights from 0 to `top`."""
         return self.integer_product((-128, 127), (0, top))
+
+    @property
+    def tables(self) -> Tables | None:
+        return None
+
+    @property
+    def dialect(self) -> dict[str, Any]:
+        """What `Code` takes from the CPU."""
+        return {"counter": self.counter, "has_fmax": self.has_fmax, "tables": self.tables}
 
     @property
     def widens_float16(self) -> bool:

@@ -3,12 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tvm_ext.kernels.emit.code import Code
+from tvm_ext.kernels.emit.code import Code, Tables
 from tvm_ext.kernels.emit.rescaling import FLOOR, SATURATE
 from tvm_ext.kernels.emit.steps import Bounds, Step
-from tvm_ext.kernels.emit.vectors import (
-    Value,
-)
+from tvm_ext.kernels.emit.vectors import Value, intrinsic, joined, literal, parts
 from tvm_ext.kernels.isa.cpu import KIB, Cpu
 from tvm_ext.kernels.isa.depthwise import Depthwise
 from tvm_ext.kernels.isa.product import Product, fit_bytes
@@ -27,6 +25,14 @@ from tvm_ext.kernels.isa.x86.products import (
     step_cost,
 )
 from tvm_ext.kernels.isa.x86.rescaling import floor_of_line, in_halves, rounded_to_int32, saturate
+
+
+def _look_up(entries: Sequence[int], index: Value) -> Value:
+    table = joined([literal(entry, "int32", 1) for entry in entries])
+    if len(entries) == 8:
+        return intrinsic("llvm.x86.avx2.permd", "int32x8", table, index)
+    low, high = parts(table, 16)
+    return intrinsic("llvm.x86.avx512.vpermi2var.d.512", "int32x16", low, index, high)
 
 
 class X86(Cpu):
@@ -81,6 +87,16 @@ class X86(Cpu):
                 step_cost(self.lanes, 2), "int8", "uint8", depth=4, spare_registers=2
             )
         return self.integer_product((-INT16_MAX, INT16_MAX), (0, top))
+
+    @property
+    def tables(self) -> Tables | None:
+        if self.lanes == 16:
+            return Tables(16, 32, _look_up)
+        return (
+            Tables(8, 8, _look_up)
+            if self.lanes == 8 and {"avx2", "fma"} <= {*self.features}
+            else None
+        )
 
     @property
     def widens_float16(self) -> bool:
