@@ -19,13 +19,9 @@ def memory_cycles(
     cpu: Cpu, band_bytes: int, bands: int, weight_bytes: int, panels: int, busy_cycles: float
 ) -> float:
     """The cycles that traffic adds to `busy_cycles` of arithmetic."""
-
-    def missing(resident_bytes: float) -> float:
-        return min(max(resident_bytes / cpu.l2_bytes - 0.5, 0) / 0.75, 1)
-
-    core = cpu.core
-    weight_reads = 1 + (bands - 1) * missing(weight_bytes + 2 * band_bytes)
-    band_reads = 1 + (panels - 1) * missing(band_bytes + 2 * weight_bytes / panels)
+    core, l2_bytes = cpu.core, cpu.l2_bytes
+    weight_reads = 1 + (bands - 1) * _missing((weight_bytes + 2 * band_bytes) / l2_bytes)
+    band_reads = 1 + (panels - 1) * _missing((band_bytes + 2 * weight_bytes / panels) / l2_bytes)
     far = (
         weight_bytes * weight_reads + band_bytes * bands * band_reads
     ) / core.memory_bytes_per_cycle
@@ -37,3 +33,8 @@ def memory_cycles(
         + 0.12 * near
         + core.sweep_cycles * bands * panels
     )
+
+
+def _missing(caches: float) -> float:
+    """The share of reads that miss, if what should stay resident would fill this many caches."""
+    return 0 if caches <= 0.5 else 1 if caches >= 1.25 else (caches - 0.5) / 0.75
