@@ -71,11 +71,11 @@ def _suits_few_passes(bodies: Sequence[Body | None], target: tvm.target.Target) 
 def _optimized(
     mod: tvm.IRModule, target: tvm.target.Target, few_passes: bool
 ) -> tvm.runtime.Module:
-    if few_passes:
-        plain = tvm.target.Target({**target.export(), "opt-level": 0})
-        return short_pipeline.optimized(_optimized(mod, plain, False))
-    with target:
-        return tvm.get_global_func("target.build.llvm")(mod, target)
+    def build(target: tvm.target.Target) -> tvm.runtime.Module:
+        with target:
+            return tvm.get_global_func("target.build.llvm")(mod, target)
+
+    return short_pipeline.optimized(build, target) if few_passes else build(target)
 
 
 def empty_module(target: str) -> tvm.runtime.Module:

@@ -5,17 +5,17 @@ TVM offers only those pipelines. So it builds at level 0, and the module comes h
 as bitcode.
 """
 
-import contextlib
 import ctypes
 import functools
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_char_p, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 import tvm
 from tvm._ffi.base import _LIB
+from tvm.target import Target
 
 from tvm_ext.support.errors import Error
 
@@ -23,11 +23,11 @@ _LLVM_VERSION = 22  # the names of passes change between versions
 _ON_FUNCTIONS = (
     "sroa,early-cse,simplifycfg",  # variables into registers
     "jump-threading",  # two branches on one condition, across which values would spill
-    "loop-mssa(loop-rotate,licm)",
-    "loop(indvars,loop-unroll-full),simplifycfg",  # short epilogues, whose steps then overlap
+    "loop-mssa(loop-rotate,licm),simplifycfg",
     "early-cse<memssa>",  # one load of a bias for a whole tile
     "instcombine<no-verify-fixpoint>,early-cse",
-    "loop-mssa(licm),simplifycfg",
+    "loop(indvars,loop-unroll-full),simplifycfg",  # the dearest, so they get the least code
+    "early-cse<memssa>,loop-mssa(licm),simplifycfg",
 )
 # `globalopt` drops an empty constructor, by which TVM would take this for a system library.
 _PASSES = f"globalopt,function({','.join(_ON_FUNCTIONS)}),globaldce"
@@ -42,23 +42,31 @@ def is_available() -> bool:
     )
 
 
-def optimized(unoptimized: tvm.runtime.Module) -> tvm.runtime.Module:
-    """A module that was built at level 0, after the passes. Its machine code gets level 2."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as disposal:
+def optimized(build: Callable[[Target], tvm.runtime.Module], target: Target) -> tvm.runtime.Module:
+    """What `build` makes at level 0, after the passes. Its machine code gets level 2."""
+    with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "kernels.bc")
-        unoptimized.save(path)
-        context = _call("ContextCreate")
-        disposal.callback(_call, "ContextDispose", context)  # and with it the module
+        plain = build(Target({**target.export(), "opt-level": 0}))
+        wanted = plain["_get_target_string"]().replace("-opt-level=0", "-opt-level=2")
+        plain.save(path)
+        del plain  # one copy of the code at a time
+        _rewrite(path, wanted)
+        return tvm.runtime.load_module(path, "ll")
+
+
+def _rewrite(path: str, target: str) -> None:
+    context = _call("ContextCreate")
+    try:
         _call("ContextSetDiscardValueNames", context, 1)
         module = _read(context, path)
         _call("StripModuleDebugInfo", module)  # it has no lines or files, only costs
         _retype_arrays(context, module)
         _run_passes(module)
-        target = unoptimized["_get_target_string"]().replace("-opt-level=0", "-opt-level=2")
         _set_target(context, module, target)
         if _status("WriteBitcodeToFile", module, os.fsencode(path)):
             raise Error(f"cannot write {path}. Make room there, or set TMPDIR.")
-        return tvm.runtime.load_module(path, "ll")
+    finally:
+        _call("ContextDispose", context)  # and with it the module
 
 
 def _read(context: c_void_p, path: str) -> c_void_p:
