@@ -199,6 +199,20 @@ def test_load_params_applies_every_retrained_weight(initial):
     np.testing.assert_allclose(executor.get_output(0).numpy(), want, atol=1e-4)
 
 
+@pytest.mark.parametrize("cpu", ["znver4", "znver3"])
+def test_pruned_weights_give_the_graph_of_dense_ones(cpu):
+    y = relay.var("x", shape=(1, 128, 8, 8))
+    for name, inputs, outputs in (("a", 128, 256), ("b", 256, 32), ("c", 32, 24)):
+        weight = relay.var(name, shape=(outputs, inputs, 1, 1))
+        y = relay.nn.relu(relay.nn.conv2d(y, weight, kernel_size=1, channels=outputs))
+    dense = {name: w for name, w in random_inputs(module(y)).items() if name != "x"}
+    pruned = {name: w * (w > np.quantile(w, 0.7)) for name, w in dense.items()}
+    pruned["b"][24:] = 0
+    target = f"llvm -mtriple=x86_64-linux-gnu -mcpu={cpu}"
+    graphs = [tvm_ext.build(module(y), target, params=p).graph_json for p in (dense, pruned)]
+    assert graphs[0] == graphs[1]
+
+
 @pytest.mark.parametrize("initial", ["zeros", "identity", "float16"])
 def test_load_params_takes_weights_that_no_longer_fit_a_narrow_dtype(initial):
     mod = module(relay.nn.dense(relay.var("x", shape=(3, 96)), relay.var("w", shape=(96, 96))))

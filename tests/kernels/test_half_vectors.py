@@ -34,6 +34,12 @@ def test_results_fold_that_end_in_half_a_vector():
     assert folding([full, planar]) == [False, False]
 
 
+def test_outputs_whose_weights_happen_to_be_zero_are_not_taken_for_padding():
+    weight = np.ones((32, 16, 3, 1), "float32") * (np.arange(32) < 24)[:, None, None, None]
+    x = relay.transpose(Maker().input(1, 5, 5, 16), (0, 3, 1, 2))
+    assert folding([relay.nn.conv2d(x, relay.const(weight))]) == [False]
+
+
 @needs_avx512
 @pytest.mark.parametrize("seed", range(2))
 def test_any_schedule_gives_the_same_values(seed):

@@ -17,7 +17,6 @@ from tvm_ext.ir.graph import constant
 from tvm_ext.kernels import Cpu, SelectKernels
 from tvm_ext.kernels.isa.cores import core_of
 from tvm_ext.kernels.kernel import schedules_of
-from tvm_ext.kernels.loops import pairs
 from tvm_ext.kernels.loops.balancing import balance
 from tvm_ext.support.target import resolve_target
 
@@ -44,10 +43,10 @@ def compiled(mod, core, rank=0):
         return compile_library(selected, target), len(chosen)
 
 
-def dense(weights, core, *, is_paired=True):
+def dense(weights, core):
     x = relay.var("x", shape=(ROWS, weights.shape[1]))
     library, count = compiled(module(relay.nn.dense(x, constant(weights, "float32"))), core)
-    assert count == is_paired
+    assert count == 1
     return lambda data: run(library, {"x": data.astype("float32")})[0]
 
 
@@ -94,17 +93,14 @@ def test_zeros_infinities_and_nan_stay_in_their_rows(core):
     assert (got[1] != in_pairs[1]).any()  # so ordinary rows do take the other path
 
 
-@pytest.mark.parametrize("kind", ["apart", "infinite", "unsampled", "float16"])
-def test_special_weights(kind, monkeypatch):
+@pytest.mark.parametrize("kind", ["apart", "infinite", "float16"])
+def test_special_weights(kind):
     x, weights = normal(7, ROWS, DEPTH), normal(8, UNITS, DEPTH)
     if kind == "apart":  # one output takes a huge input, which the others must not feel
         x[:, 0], weights[1:, 0] = 1e9, 0
-    if kind == "unsampled":  # the kernel is chosen by some outputs, and must not trust that
-        monkeypatch.setattr(pairs, "_SAMPLED_OUTPUTS", UNITS // 2)
-        x[:, 0], weights[1, 0] = 1, 1e30
     weights[0, 0] = np.inf if kind == "infinite" else 1
     weights = weights.astype("float16" if kind == "float16" else "float32")
-    got = dense(weights, CORES[-1], is_paired=kind in ("unsampled", "float16"))(x)
+    got = dense(weights, CORES[-1])(x)
     assert_accurate(got[:, 1:], x, weights[1:])
     assert np.isinf(got[:, 0]).all() == (kind == "infinite")
 

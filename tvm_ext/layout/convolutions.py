@@ -92,7 +92,7 @@ class Packable:
                 y = self._by_planes(image, kernel, written).reshape(*physical)
             elif self._is_late(image.shape[4], written):
                 layout, window = found.weight.layout, found.window
-                y = self._call(image, weight.tensor, layout, window, physical[1], written)
+                y = self._call(image, weight.tensor, layout, window, found.result.channels, written)
             else:
                 # A depthwise weight may come as (channels, multiplier, height, width).
                 per_group = found.data.channels // found.groups
@@ -145,27 +145,29 @@ class Packable:
         pieces = (*map(Piece, range(4)), Piece(1, input_block), Piece(0, block))
         layout = Layout(pieces, "OIHW")
         weight = Placed(kernel, kernel.shape, Layout.plain(4)).to(layout).tensor
+        channels = outputs if self.found.groups == 1 else weight.shape[0] * block
         result = self._call(
-            image, weight, layout.spell("OIHW"), window, weight.shape[0], block, groups, make
+            image, weight, layout.spell("OIHW"), window, channels, block, groups, make
         )
         return result.resize([result.shape[0], blocks, *result.shape[2:]])
 
     def _call(
-        self, image: Tensor, weight: Tensor, kernel_layout: str, window: Window, blocks: int,
+        self, image: Tensor, weight: Tensor, kernel_layout: str, window: Window, channels: int,
         block: int, groups: int = 1, make: Callable = relay.nn.contrib_conv2d_nchwc,
     ) -> Tensor:  # fmt: skip
+        """TVM rounds `channels` up to whole blocks. Our kernels skip what that adds."""
         call = make(
             image.expr,
             weight.expr,
             **window.attrs("kernel_size"),
             groups=groups,
-            channels=blocks * block,
+            channels=channels,
             data_layout=f"NCHW{image.shape[4]}c",
             kernel_layout=kernel_layout,
             out_layout=f"NCHW{block}c",
             out_dtype=self.op.results[0].dtype,
         )
-        shape = (image.shape[0], blocks, *(axis.outputs for axis in window), block)
+        shape = (image.shape[0], -(-channels // block), *(axis.outputs for axis in window), block)
         return Tensor(self.op.spanned(call), shape, self.op.results[0].dtype)
 
     def _by_planes(self, image: Tensor, kernel: Tensor, block: int) -> Tensor:

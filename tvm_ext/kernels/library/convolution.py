@@ -108,10 +108,8 @@ class Convolution(ContractionKernel, Chainable):
         if schedule.winograd:
             winograd.Loops(self, self.plan, arguments, schedule).emit()
             return
-        form, (rows, columns) = (
-            winograd.form_of(self.contraction, schedule),
-            self.contraction.window,
-        )
+        form = winograd.form_of(self.contraction, schedule)
+        rows, columns = self.contraction.window
         code, c, band, packed = arguments.code, form.stored, schedule.band, arguments.packed
         bands, panels = ceil_div(rows.outputs, band), ceil_div(c.vectors, schedule.vectors)
         maker = form.maker(arguments, self.data, schedule, band // form.height)

@@ -305,6 +305,5 @@ class MatmulMatcher(Matcher):
         c, units = draft.contraction(group, data), group.matrices.units if group.matrices else None
         # A lookup reads a tied embedding from these panels, so they must hold it unscaled.
         is_tied = any(user.op == "take" for user in group.node.inputs[1].users)
-        weights = None if is_tied else group.weights
-        paired = pairs.product_for(self.cpu, c, weights) if weights else None
+        paired = None if right or is_tied else pairs.product_for(self.cpu, c)
         return draft.finish(Matmul(self.cpu, c, data, epilogue, units, right, paired), group)

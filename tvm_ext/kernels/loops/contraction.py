@@ -133,10 +133,9 @@ class Contraction:
         sample = self._steps(self._used(weights[: _SAMPLED_VECTORS * self.lanes]))
         return replace(self, product=self.product.proven_by(sample, self.lanes), narrow=narrow)
 
-    def may_fold(self, weights: np.ndarray, data: Formula) -> bool:
+    def may_fold(self, units: int, data: Formula) -> bool:
         """Whether a float result ends in half a vector, and that is a fair share of it."""
-        last = weights[(self.vectors - 1) * self.lanes :]
-        if self.vectors > _MOST_FOLDED or not last.any() or last[self.lanes // 2 :].any():
+        if self.vectors > _MOST_FOLDED or units > self.vectors * self.lanes - self.lanes // 2:
             return False
         if self.reads_in_place(data) and data.loads[0][1].stride(self.input_shape, _INNER) != 1:
             return False

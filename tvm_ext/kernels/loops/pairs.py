@@ -14,7 +14,7 @@ A portable library shares its weights with CPUs that do not pair, so it keeps th
 each panel is balanced as it is first used.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -39,7 +39,6 @@ SWITCH = "PairedProducts"  # for `disabled_pass`
 _ENDING_CYCLES = 1.5  # for a vector of the result
 _ROW_CYCLES = 6
 _BALANCING_CYCLES = 2  # for a vector of weights
-_SAMPLED_OUTPUTS = 96  # that tell sparse weights, which `pack` checks again
 _SIZES = 1e-12, 1e12  # of rows whose squares have neither lost bits nor overflowed
 _SCALABLE = ("float32", "float16", UPPER_HALVES)  # stored dtypes that a power of two keeps
 
@@ -72,14 +71,13 @@ class _Paired(Product):
         super().multiply_run(sums, rest, lambda step, vector: weights(done + step, vector))
 
 
-def product_for(cpu: Cpu, c: Contraction, weights: Callable[[], np.ndarray]) -> Product | None:
-    """None if this CPU or these weights gain nothing from pairs, or there is no such form."""
+def product_for(cpu: Cpu, c: Contraction) -> Product | None:
+    """None if this CPU gains nothing from pairs, or the contraction has no such form.
+
+    The weights' values have no say, since `load_params` may bring others.
+    """
     pairing, cost = cpu.core.pairing, c.product.cost
     if not pairing or c.stored not in _SCALABLE or c.inner != c.lanes or is_disabled(SWITCH):
-        return None
-    matrix = weights()
-    sample = matrix[:: ceil_div(len(matrix), _SAMPLED_OUTPUTS), : c.depth].reshape(-1, c.depth)
-    if not balance(sample, np.ones(c.depth, "float32")).is_even:
         return None
     # The core's entry names a tile that runs at the pace of the arithmetic.
     rate = cost.products_per_cycle / pairing.share
@@ -106,7 +104,7 @@ def band_cycles(c: Contraction) -> float:
 
 def share(cpu: Cpu, c: Contraction) -> float:
     """Roughly, the time of a product in pairs over that of the plain one."""
-    if not cpu.core.pairing:
+    if not cpu.core.pairing or not product_for(cpu, c):
         return 1
     return cpu.core.pairing.share + 2 * row_cycles(cpu, c) / (c.steps * c.vectors)
 

@@ -55,6 +55,11 @@ class Contracting(Group):
     matrices: MatrixProduct | None = None  # None for a convolution
 
     @property
+    def units(self) -> int:
+        """The result's channels, less those that only pad its last block."""
+        return self.matrices.units if self.matrices else int(self.node.attrs["channels"])
+
+    @property
     def is_plain_product(self) -> bool:
         is_flat = self.contraction.window.is_pointwise and self.contraction.groups == 1
         return is_flat and bool(self.weights or self.matrices)

@@ -125,13 +125,12 @@ class Draft:
         if group.weights is None:
             return c
         weights, cpu = group.weights(), self.groups.cpu
-        if c.product.weight == "float32" and _is_untrained(weights):
-            return c.holding(weights, "float32")
         folding = cpu.folding_product() if data.dtype == "float32" else None
-        c = replace(c, product=folding) if folding and c.may_fold(weights, data) else c
-        if c.product.weight == "float32" and is_disabled(NARROWING):
-            return c.holding(weights, "float32")
+        if folding and c.may_fold(group.units, data) and not weights[group.units :].any():
+            c = replace(c, product=folding)
         halves = cpu.widens_float16 or cpu.portable  # one copy serves all its CPUs
+        if c.product.weight == "float32" and (is_disabled(NARROWING) or _is_untrained(weights)):
+            return c.holding(weights, "float32")
         return c.holding(weights, narrowest(weights, c.product.weight, halves=halves))
 
     def _integer_product(self, group: Contracting, data: Formula) -> Product:

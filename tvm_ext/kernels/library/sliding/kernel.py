@@ -1,11 +1,6 @@
-"""Depthwise convolution and pooling, fused with the convolutions before and after them.
+"""The kernel: its schedules and its loops."""
 
-A task is one output row. The convolution before writes its rows into a ring on the stack just
-before they are needed, and the pointwise one after reads each row while it is in cache, so the
-wide tensors between them never exist.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -13,9 +8,7 @@ from typing import Any
 import numpy as np
 from tvm import tir
 
-from tvm_ext.ir.graph import Node
 from tvm_ext.ir.index_map import Shape
-from tvm_ext.ir.quantization import BYTE_DTYPES
 from tvm_ext.ir.sizes import most
 from tvm_ext.ir.windows import Axis, Window
 from tvm_ext.kernels.arguments import Arguments
@@ -24,38 +17,25 @@ from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, greatest, lea
 from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.sums import Sums
 from tvm_ext.kernels.emit.vectors import Value, convert, joined, lanes_of, literal, splat
-from tvm_ext.kernels.isa.cpu import KIB
 from tvm_ext.kernels.isa.depthwise import Depthwise, Row
-from tvm_ext.kernels.isa.product import Product
 from tvm_ext.kernels.kernel import Schedule, result_workload
 from tvm_ext.kernels.library.chain import Chainable, Footing, MakeRows, Read, reads_of
-from tvm_ext.kernels.library.matmul import Matmul
-from tvm_ext.kernels.library.neighbour import Neighbour
-from tvm_ext.kernels.loops import pairs, winograd
-from tvm_ext.kernels.loops.contraction import Contraction, Source
+from tvm_ext.kernels.library.sliding.neighbour import Neighbour
+from tvm_ext.kernels.loops.contraction import Source
 from tvm_ext.kernels.loops.ending import Ending
 from tvm_ext.kernels.loops.form import Span, in_groups, under
-from tvm_ext.kernels.loops.panel import UPPER_HALVES
 from tvm_ext.kernels.loops.ring import Ring
 from tvm_ext.kernels.loops.tile import MOST_PIXELS, Tile, even_sizes
 from tvm_ext.kernels.loops.window import (
     live_range,
     live_taps,
     row_tiles,
-    unit_window,
     window_workload,
 )
-from tvm_ext.kernels.select.anchors import Contracting, Windowed
-from tvm_ext.kernels.select.formulas import Declined
-from tvm_ext.kernels.select.matcher import Draft, Fused, Matcher, Proposal
 
 Reader = Callable[[Index, Index, int], Value]  # some encoded pixels, from (row, column) on
 _TILES_TRIED = 4
-_EXACT_FLOAT = 2**24
-_WORTH_KEEPING_BYTES = 96 * KIB  # a smaller tensor stays in cache between kernels anyway
-_WORTH_PAIRING = 0.9  # the share of its time that a product may take on the whole image at once
 _TALL_ROWS = 16, 48  # without a ring, and with one, which computes the rows at a cut twice
-_KEPT_WIDE_BYTES = 32 * KIB  # of weights, which each row would widen again
 
 
 @dataclass(frozen=True)
@@ -112,29 +92,28 @@ class Sliding(Chainable):
             total += self.window.columns.outputs * self.after.contraction.pixel_bytes
         return total
 
+    def _leads(self) -> Iterator[tuple[float, Schedule]]:
+        """The schedules of the convolution before that fit the stack, with their cycles."""
+        options: Iterable[tuple[float, Schedule]] = [(0, Schedule())]
+        if self.before:
+            options = self.before.options(self.cpu, in_slabs=not self.after)
+        for cycles, schedule in options:
+            if self._scratch_bytes(schedule, self._slab(schedule)) <= self.cpu.stack_bytes:
+                yield cycles, schedule
+
     def schedules(self) -> list[Schedule]:
         cpu, (rows, columns) = self.cpu, self.window
         room = min(self.step.most_pixels(cpu.registers, columns), MOST_PIXELS)
         widths = sorted(even_sizes(columns.outputs, room), key=partial(_row_cost, columns))
-        leads = (
-            self.before.options(cpu, in_slabs=not self.after)
-            if self.before
-            else [(0.0, Schedule())]
-        )
-        leads = [
-            x
-            for x in sorted(leads)
-            if self._scratch_bytes(x[1], self._slab(x[1])) <= cpu.stack_bytes
-        ]
+        leads = sorted(self._leads())
         direct = [lead for lead in leads if not lead[1].rows]
         lasts, found = self.after.tiles(cpu) if self.after else [Tile(0, 0, 0)], []
         for cycles, first in {*leads[:_TILES_TRIED], *direct[: 2 * _TILES_TRIED]}:
             for last in lasts[:_TILES_TRIED]:
                 both = first.then(last.pixels, last.vectors)
+                total = cycles + rows.outputs * last.cycles
                 for rank, width in enumerate(widths[:_TILES_TRIED]):
-                    found.append(
-                        (cycles + rows.outputs * last.cycles, rank, replace(both, width=width))
-                    )
+                    found.append((total, rank, replace(both, width=width)))
         return [schedule for *_, schedule in sorted(found)]
 
     def pack(self, weights: Sequence[np.ndarray], schedule: Schedule) -> list[np.ndarray]:
@@ -157,12 +136,9 @@ class Sliding(Chainable):
         slabs, make = ceil_div(self.chunks, slab), self._maker(arguments, schedule, slab)
         # The kernels around share a large image out by rows, so each half stays on its core.
         has_halves = rows.outputs % 2 == 0 and rows.outputs >= _TALL_ROWS[bool(self.before)]
-        height = (
-            rows.outputs // 2 if has_halves and slabs > 1 and not schedule.paired else rows.outputs
-        )
-        for image, half, number, row in code.tasks(
-            self.batch, rows.outputs // height, slabs, height
-        ):
+        halves = 2 if has_halves and slabs > 1 and not schedule.paired else 1
+        height = rows.outputs // halves
+        for image, half, number, row in code.tasks(self.batch, halves, slabs, height):
             make(image, code.hold(half * height + row), number)
 
     def footing(self, schedule: Schedule) -> Footing | None:
@@ -181,10 +157,8 @@ class Sliding(Chainable):
         if self.after:
             found += reads_of(self.after.formula, self.after.contraction.output_shape, rows)
         if self.before:
-            c, inputs = (
-                self.before.contraction,
-                in_groups(inputs, self.before.form(schedule).height),
-            )
+            c = self.before.contraction
+            inputs = in_groups(inputs, self.before.form(schedule).height)
             found += reads_of(self.before.formula, c.input_shape, under(c.window.rows, inputs))
         return found + reads_of(self.data, self._shape(result=False), inputs)
 
@@ -290,12 +264,6 @@ class Sliding(Chainable):
                 ending.finish((image, vector, y, x, 0), total)
 
 
-class _OnBytes(Depthwise):
-    @property
-    def total(self) -> str:
-        return self.data
-
-
 def _counted(axis: Axis, counted: range, output: Index) -> Index:
     if not axis.is_padded:
         return axis.taps
@@ -308,102 +276,3 @@ def _row_cost(columns: Axis, width: int) -> float:
     count = ceil_div(columns.outputs, width)
     cycles = count * 1.5 + max(columns.outputs, 6 * count)
     return cycles * 1.08 if columns.outputs % width else cycles
-
-
-class SlidingMatcher(Matcher):
-    def proposals(self, node: Node) -> Iterator[Proposal]:
-        group = self.groups.by_exit.get(node)
-        after: Contracting | None = None
-        if isinstance(group, Contracting) and self._may_follow(group):
-            after = group
-            group = self.groups.producer(after)
-        if not isinstance(group, Windowed):
-            return
-        before = self.groups.producer(group)
-        if isinstance(before, Contracting) and self._is_faster_in_pairs(before):
-            if after is None:
-                yield partial(self._fuse, before, group, None, in_pairs=True)
-        elif isinstance(before, Contracting) and self._may_lead(before):
-            yield partial(self._fuse, before, group, after)
-        yield partial(self._fuse, None, group, after)
-        if after is None:
-            yield partial(self._fuse, None, group, None, plain=True)
-
-    def _is_faster_in_pairs(self, group: Contracting) -> bool:
-        if self.cpu.fusion or group.matrices or not group.is_plain_product:
-            return False
-        stays_cached = group.node.tensor.size_bytes <= 0.6 * self.cpu.l2_bytes
-        gains = stays_cached and pairs.share(self.cpu, group.contraction) < _WORTH_PAIRING
-        return gains and self._paired(group, group.contraction) is not None
-
-    def _paired(self, group: Contracting, c: Contraction) -> Product | None:
-        is_float = group.node.tensor.dtype == "float32"
-        return pairs.product_for(self.cpu, c, group.weights) if group.weights and is_float else None
-
-    def _may_lead(self, group: Contracting) -> bool:
-        """Row by row, a convolution rereads its weights or its input, so one must be small."""
-        c = group.contraction
-        if group.matrices or not group.weights or c.groups > 1 or winograd.applies(c):
-            return False
-        if self.cpu.fusion:
-            return self.cpu.fusion > 0
-        reread = min(c.weight_bytes, group.node.inputs[0].tensor.size_bytes)
-        return group.node.tensor.shape[3] >= 6 and reread <= self.cpu.l2_bytes // 4
-
-    def _may_follow(self, group: Contracting) -> bool:
-        c, data = group.contraction, group.node.inputs[0].tensor
-        if group.matrices or not group.is_plain_product or group.moves:
-            return False
-        if self.cpu.fusion:
-            return self.cpu.fusion > 0 and c.inner == c.lanes
-        large = data.size_bytes >= _WORTH_KEEPING_BYTES and data.shape[3] >= 16
-        return large and c.inner == c.lanes and c.weight_bytes <= self.cpu.l2_bytes // 8
-
-    def _fuse(
-        self, before: Contracting | None, group: Windowed, after: Contracting | None, *,
-        plain: bool = False, in_pairs: bool = False,
-    ) -> Fused:  # fmt: skip
-        for earlier, later in ((before, group), (group, after)):
-            if earlier and later and earlier.node.tensor.shape != later.node.inputs[0].tensor.shape:
-                raise Declined("the tensor between its layers is reshaped")
-        draft, first, last = Draft(self.groups), None, None
-        source = data = draft.cheap_input(before or group, plain=plain)
-        if before:
-            flat, data = draft.contraction(before, source), draft.between(before, group)
-            c = _by_rows(flat, before)
-            first = Neighbour(c, source, winograd.heights_for(c))
-            if in_pairs:
-                product = Matmul(self.cpu, flat, source, data, paired=self._paired(before, flat))
-                first = replace(first, product=product)
-        in_integers = data.dtype != "float32" and group.operation == "depthwise"
-        step = self._integer_step(group, data) if in_integers else Depthwise()
-        if group.operation == "max_pool" and data.dtype in BYTE_DTYPES and self.cpu.lanes >= 16:
-            step = _OnBytes(data.dtype)  # a pixel's bytes then fill the narrowest register
-        epilogue = draft.between(group, after) if after else draft.epilogue(group)
-        if after:
-            c = _by_rows(draft.contraction(after, epilogue), after)
-            last = Neighbour(c, draft.epilogue(after))
-        batch, chunks = group.node.tensor.shape[:2]
-        geometry = (group.operation, batch, chunks, group.window, group.counted)
-        kernel = Sliding(self.cpu, *geometry, data, epilogue, first, last, step)
-        if group.operation == "depthwise" and group.weights is None:
-            ((operand, _),) = draft.computed_weights(group).loads
-            kernel = replace(kernel, computed=operand)
-        return draft.finish(kernel, before, group, after)
-
-    def _integer_step(self, group: Windowed, data: Formula) -> Depthwise:
-        (low, high), weights = data.bounds(), group.node.inputs[1].value.astype("int64")
-        inputs = min(low, 0), max(high, 0)  # padding is zero
-        step = self.cpu.integer_depthwise(inputs, (int(weights.min()), int(weights.max())))
-        greatest_sum = max(-low, high) * int(np.abs(weights).sum(axis=(2, 3)).max())
-        if step.total == "float32" and greatest_sum >= _EXACT_FLOAT:
-            raise Declined("its integer sums may reach 2^24, beyond which float32 rounds")
-        return step
-
-
-def _by_rows(c: Contraction, group: Contracting) -> Contraction:
-    """A pointwise convolution is one long row, which this cuts into the image's again."""
-    window, wide = unit_window(*group.node.tensor.shape[2:4]), replace(c, narrow="")
-    if c.narrow in ("float16", UPPER_HALVES) or wide.weight_bytes <= _KEPT_WIDE_BYTES:
-        c = wide
-    return replace(c, window=window) if c.window.is_pointwise else c
