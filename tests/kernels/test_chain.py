@@ -77,8 +77,8 @@ def test_integers_stay_exact(eager):
     assert "chain" in kinds(Checked([y]).on())
 
 
-def depthwise(make, x, **attrs):
-    return relay.nn.relu(make.conv(x, 16, 16, 3, groups=16, padding=1, **attrs))
+def depthwise(make, x, channels=16, **attrs):
+    return relay.nn.relu(make.conv(x, channels, channels, 3, groups=channels, padding=1, **attrs))
 
 
 @functools.cache
@@ -112,6 +112,35 @@ def test_a_tensor_that_is_read_in_another_order_is_stored(eager):
     make = Maker()
     x = depthwise(make, make.conv(make.input(1, 3, 24, 24), 3, 16, 3, padding=1))
     y = depthwise(make, x) + relay.transpose(x, (0, 1, 3, 2))
+    assert "chain" not in kinds(Checked([y]).on())
+
+
+def tallest(kernel):
+    return max(schedules_of(kernel), key=lambda schedule: schedule.rows)
+
+
+@pytest.mark.parametrize(("batch", "rows", "taps"), [(2, 5, 3), (1, 13, 7)])
+def test_a_last_group_of_rows_asks_for_none_below_the_image(eager, monkeypatch, batch, rows, taps):
+    monkeypatch.setattr(chaining, "_REPEATED_SHARE", 100)
+    make = Maker()
+    x = depthwise(make, make.conv(make.input(batch, 3, rows, 12), 3, 32), 32)
+    y = make.conv(x, 32, 32, (taps, 1), padding=(taps // 2, 0)) + x
+    assert "chain" in kinds(Checked([y]).on(choose=tallest))
+
+
+@pytest.mark.parametrize("shape", [(1, 16, 48, 6), (1, 16, 12, 24)])
+def test_an_epilogue_may_give_its_result_other_rows(eager, shape):
+    make = Maker()
+    x = make.conv(make.input(1, 3, 24, 12), 3, 16, 3, padding=1)
+    x = make.conv(x, 16, 16, 3, groups=16, padding=1)
+    Checked([depthwise(make, relay.nn.relu(relay.reshape(x, shape)))]).on()
+
+
+def test_a_tensor_that_is_also_read_as_weights_is_stored(eager, monkeypatch):
+    monkeypatch.setattr(chaining, "_REPEATED_SHARE", 100)
+    make = Maker()
+    x = depthwise(make, make.conv(make.input(1, 3, 6, 4), 3, 16))
+    y = relay.nn.conv2d(x, relay.reshape(x, (16, 1, 6, 4)), groups=16, channels=16, padding=3)
     assert "chain" not in kinds(Checked([y]).on())
 
 

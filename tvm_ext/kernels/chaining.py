@@ -97,7 +97,8 @@ class _Finder:
             return None
         if any(member.is_free for member in fused.operands.computed):
             return None
-        return kernel.footing(self.schedules[node]) if node.shape[2] >= _FEWEST_ROWS else None
+        footing = kernel.footing(self.schedules[node]) if node.shape[2] >= _FEWEST_ROWS else None
+        return footing if footing and footing.shape == node.shape else None
 
     def _held_bytes(self, assigned: Mapping[Node, Fused | str]) -> dict[Node, int]:
         """Before each node, of the computed tensors that it or a later one reads."""

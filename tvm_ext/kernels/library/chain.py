@@ -34,6 +34,7 @@ def reads_of(formula: Formula, shape: Shape, rows: Span) -> list[Read]:
 class Footing:
     """What a kernel needs to make all channels of a few rows at a time."""
 
+    shape: Shape  # of its result, before an epilogue reshapes it
     height: int  # of a group of rows
     arrays: int  # that its `pack` returns
     stack_bytes: int
@@ -87,8 +88,9 @@ class Chain(Kernel):
             found[number] = hold(found[number][0]), hold(found[number][1])
             made = in_groups(found[number], link.footing.height)
             for source, _, _, (top, stop) in self._inner_reads(link, made):
-                first, last = found.get(source, (top, stop))
-                found[source] = least(first, top), greatest(last, stop)
+                end = least(stop, self.links[source].rows)  # a last group may hang over the edge
+                first, last = found.get(source, (top, end))
+                found[source] = least(first, top), greatest(last, end)
         return [found[number] for number in range(len(self.links))]
 
     def _inner_reads(self, link: Link, rows: Span) -> Iterator[Read]:

@@ -146,9 +146,8 @@ class Convolution(ContractionKernel, Chainable):
         if schedule.winograd or self.computed or self.contraction.narrow:
             return None
         form = winograd.form_of(self.contraction, schedule)
-        return Footing(
-            form.height, form.arrays, form.size_bytes(schedule), form.stored.weight_bytes
-        )
+        sizes = form.size_bytes(schedule), form.stored.weight_bytes
+        return Footing(self.contraction.output_shape, form.height, form.arrays, *sizes)
 
     def reads(self, schedule: Schedule, rows: Span) -> list[Read]:
         c = self.contraction

@@ -52,7 +52,8 @@ class ChannelShuffle(Chainable):
             flat._move(arguments, image, 0, (span * _SPAN, stop))
 
     def footing(self, schedule: Schedule) -> Footing:
-        return Footing(height=1, arrays=0, stack_bytes=0, weight_bytes=0)
+        shape = self._shape(len(self.origins) // self.cpu.lanes)
+        return Footing(shape, height=1, arrays=0, stack_bytes=0, weight_bytes=0)
 
     def reads(self, schedule: Schedule, rows: Span) -> list[Read]:
         shapes = enumerate(map(self._shape, self.source_chunks))

@@ -142,14 +142,15 @@ class Sliding(Chainable):
             make(image, code.hold(half * height + row), number)
 
     def footing(self, schedule: Schedule) -> Footing | None:
-        if schedule.paired:
+        if schedule.paired or self.computed is not None:  # each row reads all of such weights
             return None
-        own = self.step.arrays * (self.operation == "depthwise" and self.computed is None)
+        shape = self.after.contraction.output_shape if self.after else self._shape(result=True)
+        own = self.step.arrays * (self.operation == "depthwise")
         arrays = self._leading_arrays + own + (self.after.contraction.arrays if self.after else 0)
         weight_bytes = 4 * self.chunks * self.cpu.lanes * self.window.taps
         weight_bytes += self.before.form(schedule).stored.weight_bytes if self.before else 0
         weight_bytes += self.after.contraction.weight_bytes if self.after else 0
-        return Footing(1, arrays, self._scratch_bytes(schedule, self.chunks), weight_bytes)
+        return Footing(shape, 1, arrays, self._scratch_bytes(schedule, self.chunks), weight_bytes)
 
     def reads(self, schedule: Schedule, rows: Span) -> list[Read]:
         inputs = under(self.window.rows, rows)
