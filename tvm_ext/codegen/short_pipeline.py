@@ -18,19 +18,20 @@ from tvm._ffi.base import _LIB
 from tvm.target import Target
 
 from tvm_ext.support.errors import Error
+from tvm_ext.support.target import features_of
 
 _LLVM_VERSION = 22  # the names of passes change between versions
-_ON_FUNCTIONS = (
+_COMBINE = "instcombine<no-verify-fixpoint>"
+_FIRST = (
     "sroa,early-cse,simplifycfg",  # variables into registers
     "jump-threading",  # two branches on one condition, across which values would spill
     "loop-mssa(loop-rotate,licm),simplifycfg",
     "early-cse<memssa>",  # one load of a bias for a whole tile
-    "instcombine<no-verify-fixpoint>,early-cse",
+    f"{_COMBINE},early-cse",
     "loop(indvars,loop-unroll-full),simplifycfg",  # the dearest, so they get the least code
-    "early-cse<memssa>,loop-mssa(licm),simplifycfg",
 )
-# `globalopt` drops an empty constructor, by which TVM would take this for a system library.
-_PASSES = f"globalopt,function({','.join(_ON_FUNCTIONS)}),globaldce"
+_FOR_SMALL_TILES = ("loop-unroll<O2>", _COMBINE)  # beside which a loop's own instructions show
+_LAST = ("early-cse<memssa>", "loop-mssa(licm),simplifycfg")
 _LEVEL_2, _POSITION_INDEPENDENT = 2, 2
 
 
@@ -50,18 +51,24 @@ def optimized(build: Callable[[Target], tvm.runtime.Module], target: Target) -> 
         wanted = plain["_get_target_string"]().replace("-opt-level=0", "-opt-level=2")
         plain.save(path)
         del plain  # one copy of the code at a time
-        _rewrite(path, wanted)
+        _rewrite(path, _passes(target), wanted)
         return tvm.runtime.load_module(path, "ll")
 
 
-def _rewrite(path: str, target: str) -> None:
+def _passes(target: Target) -> str:
+    middle = () if "avx512f" in features_of(target) else _FOR_SMALL_TILES
+    # `globalopt` drops an empty constructor, by which TVM would take this for a system library.
+    return f"globalopt,function({','.join([*_FIRST, *middle, *_LAST])}),globaldce"
+
+
+def _rewrite(path: str, passes: str, target: str) -> None:
     context = _call("ContextCreate")
     try:
         _call("ContextSetDiscardValueNames", context, 1)
         module = _read(context, path)
         _call("StripModuleDebugInfo", module)  # it has no lines or files, only costs
         _retype_arrays(context, module)
-        _run_passes(module)
+        _run_passes(module, passes)
         _set_target(context, module, target)
         if _status("WriteBitcodeToFile", module, os.fsencode(path)):
             raise Error(f"cannot write {path}. Make room there, or set TMPDIR.")
@@ -97,7 +104,7 @@ def _retype_arrays(context: c_void_p, module: c_void_p) -> None:
     _call("DisposeBuilder", builder)
 
 
-def _run_passes(module: c_void_p) -> None:
+def _run_passes(module: c_void_p, passes: str) -> None:
     triple = _call("GetTarget", module)
     failed = _status("GetTargetFromTriple", triple, byref(target := c_void_p()), None)
     assert not failed
@@ -106,7 +113,7 @@ def _run_passes(module: c_void_p) -> None:
         "CreateTargetMachine", target, triple, b"", b"", _LEVEL_2, _POSITION_INDEPENDENT, 0
     )
     options = _call("CreatePassBuilderOptions")
-    error = _call("RunPasses", module, _PASSES.encode(), machine, options)
+    error = _call("RunPasses", module, passes.encode(), machine, options)
     _call("DisposePassBuilderOptions", options)
     _call("DisposeTargetMachine", machine)
     assert not error, c_char_p(_call("GetErrorMessage", error).value).value
