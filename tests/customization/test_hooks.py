@@ -1,6 +1,7 @@
 """The user's hooks, strategies and TIR passes do what they do under `relay.build`."""
 
 import gc
+import mmap
 import subprocess
 import sys
 
@@ -46,21 +47,22 @@ def test_what_the_garbage_collector_calls_is_no_hook():
         gc.callbacks.pop()
 
 
-def test_asking_reads_no_symbols_and_later_errors_still_arrive():
+def test_a_build_takes_no_backtrace_and_later_errors_still_arrive():
+    """Only the first backtrace reads TVM's symbols, which shows in the resident memory."""
     script = """
-import tvm
-from tvm_ext.customization.hooks import users_hooks
+import numpy, tvm, tvm_ext
+from tvm import relay
 pages = lambda: int(open("/proc/self/statm").read().split()[1])
-target, before = tvm.target.Target("llvm"), pages()
-users_hooks("nn.conv2d", target, alters_layouts=True)
-print(pages() - before)
+weight = relay.const(numpy.random.default_rng(0).random((256, 256), "float32"))
+tvm_ext.build(relay.nn.dense(relay.var("x", shape=(64, 256)), weight), "llvm")
+before = pages()
 try:
     tvm.runtime.convert(lambda: 1 / 0)()
 except ZeroDivisionError:
     print(pages() - before)
 """
-    asked, raised = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
-    assert asked < raised / 2
+    pages = int(subprocess.check_output([sys.executable, "-c", script]))
+    assert pages * mmap.PAGESIZE > 10 << 20
 
 
 @pytest.mark.parametrize(
