@@ -11,7 +11,6 @@ from tests.tuning.networks import TARGET, convolution, dense, tasks, weights
 from tvm_ext.kernels.kernel import Kernel
 from tvm_ext.kernels.library.lookup import Lookup
 from tvm_ext.kernels.library.resize import Resampling
-from tvm_ext.kernels.loops.contraction import ContractionKernel
 from tvm_ext.support.target import resolve_target
 from tvm_ext.tuning.kernel_job import Timing, time_schedules
 from tvm_ext.tuning.search import Search
@@ -58,10 +57,13 @@ def test_cpu_names():
     assert cpu_name(arm) == "aarch64 generic +dotprod +neon"
 
 
+def subclasses(base):
+    return [kind for child in base.__subclasses__() for kind in (child, *subclasses(child))]
+
+
 def test_every_kernel_with_a_choice_can_be_tuned():
     found = [task for network in NETWORKS.values() for task in tasks(network())]
-    kinds = [*Kernel.__subclasses__(), *ContractionKernel.__subclasses__()]
-    with_choices = {kind for kind in kinds if "schedules" in vars(kind)}
+    with_choices = {kind for kind in subclasses(Kernel) if "schedules" in vars(kind)}
     with_choices -= {Lookup, Resampling}  # have one schedule at most
     assert {type(task.problem.kernel) for task in found} == with_choices
 
