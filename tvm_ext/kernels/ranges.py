@@ -7,6 +7,7 @@ of the tensor, so a kernel that wants only its minimum or maximum reads them in 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from tvm_ext.kernels.emit.code import Array, Code
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, as_expr
 from tvm_ext.kernels.emit.steps import LOAD
+from tvm_ext.kernels.emit.sums import across_lanes
 from tvm_ext.kernels.emit.vectors import lanes_of, literal, parts, resized
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.kernel import Kernel
@@ -99,9 +101,7 @@ class RangeCode(Code):
             yield task
             number = sum(digit * math.prod(extents[axis + 1 :]) for axis, digit in enumerate(task))
             for place, (op, extremes) in enumerate(self._extremes.items()):
-                value = extremes.load(0)
-                while lanes_of(value) > 1:
-                    value = self._combine(op, *parts(self.hold(value), lanes_of(value) // 2))
+                value = across_lanes(self, extremes.load(0), partial(self._combine, op))
                 self.store(whole, start + 2 * number + place, value)
 
     def store(self, array: Array, index: Index, value: Index) -> None:

@@ -4,10 +4,26 @@ from collections.abc import Callable, Iterator
 
 from tvm_ext.kernels.emit.code import Array, Code
 from tvm_ext.kernels.emit.indices import Index
-from tvm_ext.kernels.emit.vectors import Value, joined, literal, pick, resized, vector_type
+from tvm_ext.kernels.emit.vectors import (
+    Value,
+    joined,
+    lanes_of,
+    literal,
+    parts,
+    pick,
+    resized,
+    vector_type,
+)
 
 # An epilogue of more instructions runs in a loop of its own, which keeps the code small.
 UNROLLED_EPILOGUE_COST = 5
+
+
+def across_lanes(code: Code, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """All lanes as one, by halves."""
+    while (count := lanes_of(value)) > 1:
+        value = combine(*parts(code.hold(value), count // 2))
+    return code.hold(value)
 
 
 class Sums:

@@ -10,6 +10,7 @@ bytes, the levels are centred, and symmetric weights need no zero point at all.
 """
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,8 +25,8 @@ from tvm_ext.kernels.emit.code import LINE_BYTES, Array
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, quotient
 from tvm_ext.kernels.emit.places import Place
-from tvm_ext.kernels.emit.sums import Sums
-from tvm_ext.kernels.emit.vectors import Value, convert, lanes_of, literal, parts, pick, splat
+from tvm_ext.kernels.emit.sums import Sums, across_lanes
+from tvm_ext.kernels.emit.vectors import Value, convert, literal, pick, splat
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.isa.product import Product, Run, StepLoader
 from tvm_ext.kernels.kernel import Schedule
@@ -138,9 +139,7 @@ class _Factors:
                     code.store(scales, slot, scale * blocks.unit)
                     factor *= scale
                 if self.has_offsets:
-                    while lanes_of(total) > 1:
-                        low, high = parts(code.hold(total), lanes_of(total) // 2)
-                        total = low + high
+                    total = across_lanes(code, total, operator.add)
                     code.store(offsets, slot, convert(total, "float32") * factor)
 
     def panel(

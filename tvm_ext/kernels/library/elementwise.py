@@ -19,7 +19,8 @@ from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, ceil_div
 from tvm_ext.kernels.emit.places import Place, common_shape, locate
 from tvm_ext.kernels.emit.steps import Step
-from tvm_ext.kernels.emit.vectors import Value, lanes_of, literal, pick, resized, vector_type
+from tvm_ext.kernels.emit.sums import across_lanes
+from tvm_ext.kernels.emit.vectors import Value, literal, resized, vector_type
 from tvm_ext.kernels.kernel import ENOUGH_TASKS, Kernel, Schedule
 from tvm_ext.kernels.select.formulas import Declined, Operands
 from tvm_ext.kernels.select.fusible import DTYPES, NO_STRIDES, fusible_reduction, is_elementwise
@@ -151,11 +152,7 @@ class Elementwise(Kernel):
         total = chains.load(0)
         for chain in range(1, _CHAINS):
             total = combine(total, chains.load(chain))
-        total = code.hold(total)
-        while horizontal and (count := lanes_of(total)) > 1:
-            halves = pick([total], range(count // 2)), pick([total], range(count // 2, count))
-            total = code.hold(combine(*halves))
-        return total
+        return across_lanes(code, total, combine) if horizontal else code.hold(total)
 
 
 def _neutral(operation: str, dtype: str) -> float:

@@ -124,60 +124,71 @@ def _has_weights(node: Node) -> bool:
 
 
 def _convolution(node: Node, convolution: Convolution, cpu: Cpu) -> Group:
-    lanes, groups, window = cpu.lanes, convolution.groups, convolution.window
     _require_our_types(node)
-    if convolution.is_transposed or len(window) != 2:
+    if convolution.is_transposed or len(convolution.window) != 2:
         raise Declined(f"{node.op} has no kernel of ours")
-    shape, weight_layout = node.inputs[0].shape, convolution.weight.layout
-    if (packed := late_weight(node)) is not None:
-        weight_layout = f"OIHW{packed.shape[-2]}i{packed.shape[-1]}o"
-    elif _has_weights(node):
-        packed = node.inputs[1].value
-    blocks, *_, weight_block, _ = (node.inputs[1] if packed is None else packed).shape
     if is_free(*node.inputs[1].shape):
         raise Declined("its weights have a free dimension")
-    is_plain = (
-        groups == 1 and node.tensor.dtype == "float32" and shape[-1] == lanes and packed is not None
-    )
-    narrow = min(node.shape[-1], lanes) if is_plain else lanes  # the result's block
-    wanted = f"NCHW{shape[-1]}c", f"OIHW{weight_block}i{narrow}o", f"NCHW{narrow}c"
-    if (convolution.data.layout, weight_layout, convolution.result.layout) != wanted:
+    packed = _packed_weights(node, convolution, cpu.lanes)
+    if node.op != "nn.contrib_depthwise_conv2d_NCHWc":
+        return _contracting(node, convolution, cpu, packed)
+    (_, chunks, *_, block), vectors = node.inputs[0].shape, node.shape[1]
+    found = block, chunks, node.inputs[1].shape[0], convolution.weight.channels
+    if found != (cpu.lanes, vectors, vectors, 1):
+        raise Declined("it is depthwise, and its input and result have different blocks")
+    weights = None if packed is None else lambda: packed
+    return Windowed(node, weights, "depthwise", convolution.window)
+
+
+def _packed_weights(node: Node, convolution: Convolution, lanes: int) -> np.ndarray | None:
+    """None if they are computed. Raises `Declined` unless all three layouts are ours."""
+    block, layout = node.inputs[0].shape[-1], convolution.weight.layout
+    if (packed := late_weight(node)) is not None:
+        layout = f"OIHW{packed.shape[-2]}i{packed.shape[-1]}o"
+    elif _has_weights(node):
+        packed = node.inputs[1].value
+    is_plain = convolution.groups == 1 and node.tensor.dtype == "float32" and block == lanes
+    written = min(node.shape[-1], lanes) if is_plain and packed is not None else lanes
+    read = (node.inputs[1] if packed is None else packed).shape[-2]
+    wanted = f"NCHW{block}c", f"OIHW{read}i{written}o", f"NCHW{written}c"
+    if (convolution.data.layout, layout, convolution.result.layout) != wanted:
         raise Declined(f"its channels are not packed in blocks of {lanes}")
-    batch, chunks, rows, columns, block = shape
-    vectors, channels = node.tensor.shape[1], convolution.weight.channels
-    if node.op == "nn.contrib_depthwise_conv2d_NCHWc":
-        if (block, chunks, blocks, channels) != (lanes, vectors, vectors, 1):
-            raise Declined("it is depthwise, and its input and result have different blocks")
-        return Windowed(node, None if packed is None else lambda: packed, "depthwise", window)
+    return packed
+
+
+def _contracting(
+    node: Node, convolution: Convolution, cpu: Cpu, packed: np.ndarray | None
+) -> Group:
+    lanes, groups, window = cpu.lanes, convolution.groups, convolution.window
+    batch, chunks, rows, columns, block = shape = node.inputs[0].shape
+    (_, vectors, *_, written), channels = node.shape, convolution.weight.channels
     if not convolution.is_regular or vectors % groups or chunks % groups:
         raise Declined("its groups are not whole blocks of channels")
     inner = lanes if channels % lanes == 0 else channels if block == 1 and groups == 1 else block
     chunks = chunks * block // inner
     regrouped = (batch, chunks, rows, columns, inner)
     moves = _PACKED.moves_to(_PACKED, shape, regrouped) if inner != block else ()
+    c = Contraction(
+        cpu.float_product(), batch, window, written, chunks, inner, channels, vectors, groups
+    )
     if packed is None:
-        sizes = (lanes, chunks, inner, channels, vectors, groups)
-        return Contracting(
-            node, None, Contraction(cpu.float_product(), batch, window, *sizes), moves
-        )
+        return Contracting(node, None, c, moves)
     # Channels that only pad the last block have zero weights, and are skipped.
     used = np.flatnonzero(packed[:, -1].any(axis=(0, 1, 2, 4)))
-    channels -= packed.shape[4] - 1 - int(used[-1]) if used.size else 0
+    c = replace(c, channels=channels - (packed.shape[4] - 1 - int(used[-1]))) if used.size else c
 
     def weights() -> np.ndarray:
-        return packed.transpose(0, 5, 1, 4, 2, 3).reshape(vectors * narrow, -1, *packed.shape[2:4])
+        return packed.transpose(0, 5, 1, 4, 2, 3).reshape(vectors * written, -1, *packed.shape[2:4])
 
-    sizes = (narrow, chunks, inner, channels, vectors, groups)
-    if narrow < lanes:
-        return Thin(node, weights, Contraction(cpu.float_product(), batch, window, *sizes))
+    if written < lanes:
+        return Thin(node, weights, c)
     if groups == 1 and all(axis.taps == 1 and not axis.is_padded for axis in window):
         if not window.is_pointwise:  # a strided pointwise convolution is a plain one on a slice
             sampled = [range(0, axis.span(axis.outputs), axis.stride) for axis in window]
             ranges: tuple[range | Run, ...] = (Run(0, batch), range(chunks), *sampled, range(inner))
             moves = (*moves, Slicing(regrouped, ranges))
         window = unit_window(1, window.pixels)
-    c = Contraction(cpu.float_product(), batch, window, *sizes, strip=cpu.strip)
-    return Contracting(node, weights, c, moves)
+    return Contracting(node, weights, replace(c, window=window, strip=cpu.strip), moves)
 
 
 def _pool(node: Node, pool: Pool, lanes: int) -> Group:
