@@ -26,7 +26,15 @@ from tvm_ext.kernels.emit.indices import (
     quotient,
     ramp,
 )
-from tvm_ext.kernels.emit.vectors import Value, intrinsic, lanes_in, splat, vector_type
+from tvm_ext.kernels.emit.vectors import (
+    Value,
+    dtype_of,
+    intrinsic,
+    lanes_in,
+    lanes_of,
+    splat,
+    vector_type,
+)
 
 LINE_BYTES = 64
 # To read, into L2, as data. For each plain number in a call, TVM would take a backtrace.
@@ -43,7 +51,15 @@ class Array:
     def load(self, index: Index, lanes: int = 1, stride: int = 1) -> Value:
         if stride == 0:
             return splat(self.load(index), lanes)
-        return tir.BufferLoad(self.buffer, _indices(index, lanes, stride))
+        if not (isinstance(index, int) and lanes == 1):
+            return tir.BufferLoad(self.buffer, _indices(index, lanes, stride))
+        if index not in self._elements:
+            self._elements[index] = tir.BufferLoad(self.buffer, _indices(index, 1))
+        return self._elements[index]
+
+    @functools.cached_property
+    def _elements(self) -> dict[int, Value]:
+        return {}
 
 
 def _indices(index: Index, lanes: int, stride: int = 1) -> Sequence[Value]:
@@ -127,8 +143,7 @@ class Code:
 
     def store(self, array: Array, index: Index, value: Index) -> None:
         value = as_expr(value)
-        dtype = str(value.dtype)
-        lanes = 1 if array.dtype == dtype else lanes_in(dtype)
+        lanes = 1 if lanes_in(array.dtype) > 1 else lanes_of(value)
         self._block.append(tir.BufferStore(array.buffer, value, _indices(index, lanes)))
 
     def prefetch(self, array: Array, index: Index) -> None:
@@ -165,7 +180,7 @@ class Code:
         """
         if is_extent(value) or isinstance(value, tir.Var | tir.IntImm):
             return value
-        dtype = str(as_expr(value).dtype)
+        dtype = dtype_of(as_expr(value))
         pool, used = self._pools.get(dtype) or (_flat(_pointer("held", dtype), dtype, 1), 0)
         self._pools[dtype] = pool, used + 1
         self._block.append(tir.BufferStore(pool.buffer, as_expr(value), _indices(used, 1)))

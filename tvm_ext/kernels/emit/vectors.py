@@ -14,12 +14,19 @@ def vector_type(dtype: str, lanes: int) -> str:
     return dtype if lanes == 1 else f"{'uint1' if dtype == 'bool' else dtype}x{lanes}"
 
 
+def dtype_of(value: Value) -> str:
+    """Each reading of a field is a foreign call, so the value's Python object keeps this one."""
+    if "dtype" not in (fields := vars(value)):
+        fields["dtype"] = str(value.dtype)
+    return fields["dtype"]
+
+
 def element_type(value: Value) -> str:
-    return str(value.dtype).partition("x")[0]
+    return dtype_of(value).partition("x")[0]
 
 
 def lanes_of(value: Value) -> int:
-    return lanes_in(str(value.dtype))
+    return lanes_in(dtype_of(value))
 
 
 def lanes_in(dtype: str) -> int:

@@ -22,7 +22,9 @@ from tvm_ext.ir.builder import (
     Tensor,
     elementwise,
     emit,
+    emit_typed,
 )
+from tvm_ext.ir.graph import TensorType
 from tvm_ext.ir.quantized_arrays import as_stored
 from tvm_ext.ir.windows import Axis, Window
 from tvm_ext.support.errors import Error, Unsupported
@@ -67,9 +69,9 @@ def convolution(op: Operator, x: Tensor, weight: Tensor, bias: Tensor | None = N
         y = convolve(x.moveaxis(3, 1), weight, window, x.shape[3] // weight.shape[1])
         return scales.fused(op, with_bias(y.moveaxis(1, 3), bias, 3))
     weight, attrs = convolution_operands(op, x, weight)
-    return scales.fused(
-        op, with_bias(emit(relay.nn.conv2d, x, as_stored(weight, x), **attrs), bias, 3)
-    )
+    result = TensorType((x.shape[0], *(a.outputs for a in window), attrs["channels"]), x.dtype)
+    y = emit_typed(result, relay.nn.conv2d, x, as_stored(weight, x), **attrs)
+    return scales.fused(op, with_bias(y, bias, 3))
 
 
 @converts(REAL, "CONV_3D")
