@@ -58,7 +58,8 @@ def test_cpu_names():
 
 
 def subclasses(base):
-    return [kind for child in base.__subclasses__() for kind in (child, *subclasses(child))]
+    ours = (kind for kind in base.__subclasses__() if kind.__module__.startswith("tvm_ext."))
+    return [kind for child in ours for kind in (child, *subclasses(child))]
 
 
 def test_every_kernel_with_a_choice_can_be_tuned():
