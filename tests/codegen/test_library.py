@@ -275,3 +275,10 @@ def test_only_our_kernels_leave_llvms_highest_level(many_kernels, asked, levels)
     library = build(many_kernels, f"llvm -mtriple=x86_64-linux-gnu{asked}").library
     targets = [m["_get_target_string"]() for m in code_of(library)._collect_dso_modules()]
     assert {(re.findall(r"-opt-level=(\d)", target) or [None])[0] for target in targets} == levels
+
+
+def test_llvms_lowest_level_gives_a_library_that_runs(many_kernels, tmp_path):
+    built = build(many_kernels, "llvm -opt-level=0")
+    built.library.export_library(tmp_path / "model.so")
+    x = random_inputs(built.mod)["x"]
+    np.testing.assert_allclose(run(built.library, {"x": x})[0], many_kernels_in_numpy(x), rtol=1e-4)

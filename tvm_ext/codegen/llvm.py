@@ -89,6 +89,8 @@ def workers(jobs: int) -> int:
 
 def _tuned(target: tvm.target.Target) -> tvm.target.Target:
     """With the heuristics that our kernels count on. The user's features come later, and win."""
+    if target.attrs.get("opt-level", 1) == 0:  # LLVM aborts on a private body that is not inlined
+        target = tvm.target.Target({**target.export(), "opt-level": 1})
     if is_cortex_m(target):  # which has only Thumb; TVM warns of that name in every module
         return tvm.target.Target(
             {**target.export(), "mtriple": triple(target).replace("thumb", "arm", 1)}
