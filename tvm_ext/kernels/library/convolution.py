@@ -143,7 +143,9 @@ class Convolution(ContractionKernel, Chainable):
         return Ending(arguments, self.epilogue, c.output_shape, c.product.total)
 
     def footing(self, schedule: Schedule) -> Footing | None:
-        if schedule.winograd or self.computed or self.contraction.narrow:
+        rows = self.contraction.window.rows
+        copies_again = self.is_staged and not schedule.rows and rows.span() > rows.stride
+        if schedule.winograd or self.computed or self.contraction.narrow or copies_again:
             return None
         form = winograd.form_of(self.contraction, schedule)
         sizes = form.size_bytes(schedule), form.stored.weight_bytes
