@@ -199,7 +199,7 @@ def test_load_params_applies_every_retrained_weight(initial):
     np.testing.assert_allclose(executor.get_output(0).numpy(), want, atol=1e-4)
 
 
-@pytest.mark.parametrize("cpu", ["znver4", "znver3"])
+@pytest.mark.parametrize("cpu", ["znver5", "znver4", "znver3"])
 def test_pruned_weights_give_the_graph_of_dense_ones(cpu):
     y = relay.var("x", shape=(1, 128, 8, 8))
     for name, inputs, outputs in (("a", 128, 256), ("b", 256, 32), ("c", 32, 24)):

@@ -44,6 +44,7 @@ _FITTED = (
     *((name,) for name in ("l2_bytes_per_cycle", "memory_bytes_per_cycle", "sweep_cycles")),
     ("transform_cycles",),
     ("pairing", "staging_cycles"),
+    ("pairing", "step", "pixel_cycles"),
 )
 _REPEATS, _NOTABLE = 3, 0.97
 _FACTORS = 2, 2, 1.4  # by which a constant may change, in each sweep over them

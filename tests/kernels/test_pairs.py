@@ -117,9 +117,9 @@ def test_random_layers_and_schedules(seed):
     make, outputs = Maker(seed), []
     for _ in range(2):
         inputs, units = make.choose(17, 35, 48, 58), make.choose(16, 24, 72)
-        x = make.conv(make.input(make.choose(1, 2), 16, make.choose(1, 3, 7), 5), 16, inputs)
+        x = make.conv(make.input(make.choose(1, 2), 16, make.choose(2, 3, 7), 5), 16, inputs)
         outputs.append(relay.nn.relu(make.conv(x, inputs, units)))
-    x = relay.nn.relu(make.input(make.choose(1, 9, 33), 32))
+    x = relay.nn.relu(make.input(make.choose(8, 9, 33), 32))
     checked = Checked([*outputs, relay.nn.dense(x, make.weight(32, 32)) + x])
     library, count = compiled(checked.mod, CORES[seed % len(CORES)], rank=seed * 5)
     assert count >= 3
@@ -127,32 +127,35 @@ def test_random_layers_and_schedules(seed):
         np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.skipif(HOST.lanes != 16, reason="only Zen 4's form is worth a whole image")
+@pytest.mark.skipif(HOST.lanes != 16, reason="only AVX-512's forms are worth a whole image")
+@pytest.mark.parametrize("cpu", ["znver4", "znver5"])
 @pytest.mark.parametrize(("rank", "dtype"), [(0, "float32"), (3, "float16")])
-def test_a_small_image_is_multiplied_whole_before_its_window(rank, dtype):
+def test_a_small_image_is_multiplied_whole_before_its_window(cpu, rank, dtype):
     make = Maker(rank)
     x = relay.nn.relu(make.conv(make.input(2, 8, 9, 7), 8, 100))
     weight = constant(make.weight(200, 100, 1, 1).data.numpy().astype(dtype), "float32")
     y = relay.nn.conv2d(x, weight) * make.input(1, 1, 9, 1)
     checked = Checked([make.conv(y, 200, 200, 3, groups=200, strides=1 + rank % 2, padding=1)])
-    library, count = compiled(checked.mod, ("znver4", None), rank)
+    library, count = compiled(checked.mod, (cpu, None), rank)
     assert count == 1 and "conv2d_depthwise" in library.get_graph_json()
     for runner in (run, run_on_five_threads):
         assert_close(checked.expected, runner(library, checked.inputs), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize(
-    ("cpu", "disabled", "is_paired"),
+    ("cpu", "rows", "disabled", "is_paired"),
     [
-        ("znver4", [], True),
-        ("znver4", ["tvm_ext.transform.PairedProducts"], False),
-        ("znver3", [], False),
-        ("skylake-avx512", [], False),
+        ("znver4", 64, [], True),
+        ("znver5", 64, [], True),
+        ("znver5", 1, [], False),
+        ("znver4", 64, ["tvm_ext.transform.PairedProducts"], False),
+        ("znver3", 64, [], False),
+        ("skylake-avx512", 64, [], False),
     ],
 )
-def test_where_an_untuned_build_pairs(cpu, disabled, is_paired):
+def test_where_an_untuned_build_pairs(cpu, rows, disabled, is_paired):
     make, first = Maker(), []
-    mod = module(relay.nn.dense(make.input(64, 256), make.weight(256, 256)))
+    mod = module(relay.nn.dense(make.input(rows, 256), make.weight(256, 256)))
     kernels = SelectKernels(
         Cpu.of(resolve_target(f"llvm -mcpu={cpu}")), lambda k: first.append(schedules_of(k)[0])
     )

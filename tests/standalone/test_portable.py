@@ -25,8 +25,10 @@ from tvm_ext.checking.comparison import assert_close
 from tvm_ext.checking.inputs import random_inputs
 from tvm_ext.checking.peers import run_onnx_runtime
 from tvm_ext.checking.unoptimised import evaluate
+from tvm_ext.codegen.standalone import portable
 from tvm_ext.ir.graph import constant
 from tvm_ext.runtime import Session
+from tvm_ext.support.target import resolve_target
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 machine")
 
@@ -41,9 +43,7 @@ def outputs_by_instruction_set(built, inputs):
             assert "this CPU lacks" in str(error)
         else:
             found[name] = list(session.run(inputs).values())
-    is_later = "avx_vnni" in Path("/proc/cpuinfo").read_text()
-    best = next(name for name in found if name != "zen4" or not is_later)
-    assert "sse4.2" in found and Session(built.library).instruction_set == best
+    assert "sse4.2" in found and Session(built.library).instruction_set == next(iter(found))
     return found
 
 
@@ -67,14 +67,14 @@ def test_float_weights_are_stored_once_and_read_at_every_width(tmp_path):
     built = tvm_ext.build_standalone(mod, tmp_path / "m.so", portable=True)
     widest = tvm_ext.build_standalone(mod, tmp_path / "one.so", "llvm -mcpu=x86-64-v4")
 
-    assert built.instruction_sets == ("zen4", "avx512", "avx2", "sse4.2")
+    assert built.instruction_sets == ("zen5", "zen4", "avx512", "avx2", "sse4.2")
     assert built.weight_bytes < 1.1 * widest.weight_bytes
     expected = evaluate(mod, inputs)
     for outputs in outputs_by_instruction_set(built, inputs).values():
         assert_close(expected, outputs, rtol=1e-4, atol=1e-4)
 
 
-def test_zen_4_makes_its_pairs_from_the_weights_that_all_read(tmp_path):
+def test_zen_makes_its_pairs_from_the_weights_that_all_read(tmp_path):
     make = Maker()
     weights = make.rng.normal(size=(200, 256)) * 10 ** make.rng.uniform(-2, 2, (200, 1))
     weights[7] = 0
@@ -89,7 +89,19 @@ def test_zen_4_makes_its_pairs_from_the_weights_that_all_read(tmp_path):
     for [result] in found.values():
         errors = abs(result - inputs["x"] @ weights.T)
         assert (errors <= 1e-5 * abs(inputs["x"]) @ abs(weights.T)).all()
-    assert "zen4" not in found or not np.array_equal(found["zen4"], found["avx512"])
+    for core in found.keys() & {"zen4", "zen5"}:
+        assert not np.array_equal(found[core], found["avx512"])
+
+
+def test_an_older_llvm_leaves_out_the_core_that_it_lacks(tmp_path, monkeypatch):
+    known = [cpu for cpu in portable.known_cpus(resolve_target(None)) if cpu != "znver5"]
+    monkeypatch.setattr(portable, "known_cpus", lambda _: known)
+
+    built = tvm_ext.build_standalone(module(-Maker().input(2)), tmp_path / "m.so", portable=True)
+
+    assert built.instruction_sets == ("zen4", "avx512", "avx2", "sse4.2")
+    if "avx_vnni" in Path("/proc/cpuinfo").read_text():  # Zen 4's tiles would slow a Zen 5
+        assert Session(built.library).instruction_set != "zen4"
 
 
 def test_integers_are_exact_with_every_product(tmp_path):
@@ -100,7 +112,7 @@ def test_integers_are_exact_with_every_product(tmp_path):
     )
     built = tvm_ext.build_standalone(make.mod, tmp_path / "m.so", portable=True)
 
-    assert built.instruction_sets[1:] == ("avx512vnni", "avx512", "avxvnni", "avx2", "sse4.2")
+    assert built.instruction_sets[2:] == ("avx512vnni", "avx512", "avxvnni", "avx2", "sse4.2")
     assert built.weight_bytes < 1.5 * (76 * 32 * 3 + 100 * 130)
     for outputs in outputs_by_instruction_set(built, make.inputs).values():
         assert_close(make.expected, outputs, rtol=0, atol=0)

@@ -119,6 +119,11 @@ def architecture(machine: str) -> str:
     return next((known for spelling, known in _ALIASES if re.fullmatch(spelling, name)), name)
 
 
+def known_cpus(target: Target) -> list[str]:
+    """The models of its architecture that this TVM's LLVM can compile for."""
+    return [str(cpu) for cpu in codegen.llvm_get_cpu_archlist(target)]
+
+
 @functools.cache
 def _listed_cpu(name: str | None, machine: str | None) -> str | None:
     """The name under which TVM knows the CPU."""
@@ -132,7 +137,7 @@ def _listed_cpu(name: str | None, machine: str | None) -> str | None:
     if not name:
         return None
     family = Target(f"llvm -mtriple={machine}" if machine else "llvm")
-    known = [str(cpu) for cpu in codegen.llvm_get_cpu_archlist(family)]
+    known = known_cpus(family)
     spellings = [name, *(listed for listed, others in _OTHER_NAMES.items() if name in others)]
     if found := [spelling for spelling in spellings if spelling in known]:
         return found[0]

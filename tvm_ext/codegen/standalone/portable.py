@@ -9,7 +9,7 @@ from tvm.target import Target
 from tvm_ext.ir.graph import Graph, Kind
 from tvm_ext.ir.quantization import BYTE_DTYPES
 from tvm_ext.support.errors import Error
-from tvm_ext.support.target import architecture, resolve_target, triple
+from tvm_ext.support.target import architecture, known_cpus, resolve_target, triple
 
 
 class _Tier(NamedTuple):
@@ -21,7 +21,9 @@ class _Tier(NamedTuple):
 
 _TIERS = {  # the best first
     "x86_64": (
-        _Tier("zen4", "znver4", unless="avxvnni"),  # its adders share in matrix products
+        # The adders of these two share in matrix products, each in tiles of its own.
+        _Tier("zen5", "znver5"),
+        _Tier("zen4", "znver4", unless="avxvnni"),
         _Tier("avx512vnni", "x86-64-v4", ("+avx512vnni",)),
         _Tier("avx512", "x86-64-v4"),
         _Tier("avxvnni", "x86-64-v3", ("+avxvnni",)),
@@ -47,12 +49,12 @@ def instruction_sets(
             f"portable libraries are for x86-64 and AArch64, not {triple(target)}. "
             "Name the CPU in the target instead."
         )
-    has_bytes = any(map(_has_byte_weights, cases))
+    has_bytes, known = any(map(_has_byte_weights, cases)), known_cpus(target)
     own = {key: value for key, value in target.export().items() if key not in ("host", "features")}
     return {
         tier.name: resolve_target({**own, "mcpu": tier.cpu, "mattr": list(tier.extensions)})
         for tier in tiers
-        if has_bytes or not tier.extensions
+        if tier.cpu in known and (has_bytes or not tier.extensions)
     }
 
 

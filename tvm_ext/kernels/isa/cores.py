@@ -21,7 +21,7 @@ class Pairing:
 
     vectors: int  # of the widest tile
     run_steps: int  # of which the first two make a pair
-    share: float  # of the time that a plain step takes at the peak
+    step: StepCost  # on average over a run
     staging_cycles: float  # for each vector of input
 
 
@@ -37,8 +37,8 @@ class Core:
     @staticmethod
     def read(entry: dict[str, Any]) -> "Core":
         fields = {**entry, "step": StepCost(**entry["step"])}
-        if entry.get("pairing"):
-            fields["pairing"] = Pairing(**entry["pairing"])
+        if pairing := entry.get("pairing"):
+            fields["pairing"] = Pairing(**pairing | {"step": StepCost(**pairing["step"])})
         return Core(**fields)
 
 

@@ -110,7 +110,7 @@ class Matmul(ContractionKernel):
     def options(self) -> list[tuple[float, Schedule]]:
         """With their modelled cycles, best first."""
         found = [option for tile in self.tiles() for option in self._banded(tile, paired=False)]
-        if self.paired:
+        if self.paired and self.modelled_rows >= pairs.staged_together(self.contraction):
             c = self.in_pairs
             for tile in tiles(
                 self.cpu, c.product, self.modelled_rows, c.vectors, c.steps, overlap=True
@@ -134,7 +134,7 @@ class Matmul(ContractionKernel):
             if paired:
                 # Two threads that share a band both stage it.
                 stagings = bands + 0.5 * self.is_parallel * (most(c.batch) * bands % 2)
-                cycles += stagings * max(rows, c.lanes // 2) * pairs.row_cycles(cpu, c)
+                cycles += stagings * max(rows, pairs.staged_together(c)) * pairs.row_cycles(cpu, c)
                 cycles += bands * pairs.band_cycles(c)
             else:
                 cycles *= 1.5 if self._rows_collide and tile.pixels >= _L1_WAYS else 1

@@ -76,19 +76,15 @@ def product_for(cpu: Cpu, c: Contraction) -> Product | None:
 
     The weights' values have no say, since `load_params` may bring others.
     """
-    pairing, cost = cpu.core.pairing, c.product.cost
+    pairing = cpu.core.pairing
     if not pairing or c.stored not in _SCALABLE or c.inner != c.lanes or is_disabled(SWITCH):
         return None
-    # The core's entry names a tile that runs at the pace of the arithmetic.
-    rate = cost.products_per_cycle / pairing.share
-    cost = replace(
-        cost,
-        products_per_cycle=rate,
-        loads_per_cycle=2 * rate,
-        vector_cycles=0.03,
-        loop_cycles=0.03,
-    )
-    return _Paired(cost, run_steps=pairing.run_steps, widest=pairing.vectors)
+    return _Paired(pairing.step, run_steps=pairing.run_steps, widest=pairing.vectors)
+
+
+def staged_together(c: Contraction) -> int:
+    """The rows whose two sums each fill a vector."""
+    return c.lanes // 2
 
 
 def row_cycles(cpu: Cpu, c: Contraction) -> float:
@@ -106,7 +102,8 @@ def share(cpu: Cpu, c: Contraction) -> float:
     """Roughly, the time of a product in pairs over that of the plain one."""
     if not cpu.core.pairing or not product_for(cpu, c):
         return 1
-    return cpu.core.pairing.share + 2 * row_cycles(cpu, c) / (c.steps * c.vectors)
+    steps = cpu.core.step.products_per_cycle / cpu.core.pairing.step.products_per_cycle
+    return steps + 2 * row_cycles(cpu, c) / (c.steps * c.vectors)
 
 
 def size_bytes(c: Contraction, rows: int) -> int:
@@ -153,7 +150,7 @@ class Pairs:
     """The scaled copy of a band of rows, and the tiles that multiply it."""
 
     def __init__(self, arguments: Arguments, c: Contraction, data: Formula, band: int) -> None:
-        code, self.group = arguments.code, c.lanes // 2  # rows that are staged together
+        code, self.group = arguments.code, staged_together(c)
         self.arguments, self.code, self.contraction, self.data = arguments, code, c, data
         self.chunks, self.band = ceil_div(c.depth, c.lanes), max(band, self.group)
         self.staged = c.staging(code, 1, self.band)
