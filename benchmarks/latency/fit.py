@@ -43,7 +43,7 @@ _FITTED = (
     ),
     *((name,) for name in ("l2_bytes_per_cycle", "memory_bytes_per_cycle", "sweep_cycles")),
     ("transform_cycles",),
-    ("pairing", "staging_cycles"),
+    *(("pairing", name) for name in ("staging_cycles", "ending_cycles")),
     ("pairing", "step", "pixel_cycles"),
 )
 _REPEATS, _NOTABLE = 3, 0.97

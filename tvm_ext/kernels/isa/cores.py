@@ -23,6 +23,7 @@ class Pairing:
     run_steps: int  # of which the first two make a pair
     step: StepCost  # on average over a run
     staging_cycles: float  # for each vector of input
+    ending_cycles: float  # for each vector of the result
 
 
 @dataclass(frozen=True)

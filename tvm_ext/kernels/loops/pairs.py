@@ -36,7 +36,6 @@ from tvm_ext.kernels.loops.ending import Ending
 from tvm_ext.kernels.loops.panel import UPPER_HALVES, Panel
 
 SWITCH = "PairedProducts"  # for `disabled_pass`
-_ENDING_CYCLES = 1.5  # for a vector of the result
 _ROW_CYCLES = 6
 _BALANCING_CYCLES = 2  # for a vector of weights
 _SIZES = 1e-12, 1e12  # of rows whose squares have neither lost bits nor overflowed
@@ -89,8 +88,9 @@ def staged_together(c: Contraction) -> int:
 
 def row_cycles(cpu: Cpu, c: Contraction) -> float:
     """What a row takes besides its tiles' steps."""
-    assert cpu.core.pairing
-    return _ROW_CYCLES + cpu.core.pairing.staging_cycles * c.chunks + _ENDING_CYCLES * c.vectors
+    pairing = cpu.core.pairing
+    assert pairing
+    return _ROW_CYCLES + pairing.staging_cycles * c.chunks + pairing.ending_cycles * c.vectors
 
 
 def band_cycles(c: Contraction) -> float:
