@@ -35,6 +35,7 @@ _CHUNK, _ROW, _COLUMN, _INNER = 1, 2, 3, 4
 _MOST_PREFETCHES = 16  # between two runs; more would wait for each other
 _CHEAPER_THAN_A_LOOP = 4  # prefetches, where their number would depend on a free length
 _MOST_UNROLLED = 128  # vectors of weights in a reduction that LLVM may unroll whole
+_FEW_PLANES = 4  # of an NCHW input; a loop over three ran at half the peak on Zen 5
 _SAMPLED_VECTORS = 16  # whose weights choose among a product's variants
 _MOST_FOLDED = 6  # vectors
 _STACKING_CYCLES = 1.5  # to widen a vector of weights onto the stack
@@ -329,7 +330,8 @@ class Contraction:
             weights = code.hold(offset + channel * (step_size // depth))
             if panel.lookahead and count == span:
                 panel.lookahead.advance(code)
-            for step, steps in code.pieces(count // depth, len(offsets)):
+            unroll = inner_stride > 1 and count <= _FEW_PLANES
+            for step, steps in code.pieces(count // depth, len(offsets), unroll=unroll):
                 x = code.hold(inputs + step * (depth * inner_stride))
                 w = code.hold(weights + step * step_size)
                 run = Run(source.array, x, pixel_stride, offsets[:steps])

@@ -17,7 +17,7 @@ from tvm_ext.kernels.loops.contraction import Contraction, Source
 from tvm_ext.kernels.loops.ending import Ending
 from tvm_ext.kernels.loops.panel import Panel
 
-_FEW_CHANNELS = 3  # of an image, whose pixels are copied a vector of them at a time
+FEW_CHANNELS = 3  # of an image, whose pixels are copied a vector of them at a time
 
 
 class Feed:
@@ -70,7 +70,7 @@ class Feed:
         if together > 1 and c.product.data in BYTE_DTYPES:  # as many as fill a register
             together *= c.lanes // c.padded_inner or 1
         elif (
-            c.product.data == "float32" and c.inner <= _FEW_CHANNELS < c.lanes and c.window.taps > 1
+            c.product.data == "float32" and c.inner <= FEW_CHANNELS < c.lanes and c.window.taps > 1
         ):
             together = c.lanes
         for pixel, pixels in code.pieces(count, together if c.padded_inner <= c.lanes else 1):

@@ -22,7 +22,7 @@ from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.kernel import Schedule
 from tvm_ext.kernels.loops.contraction import Contraction
 from tvm_ext.kernels.loops.ending import Ending
-from tvm_ext.kernels.loops.feed import Feed
+from tvm_ext.kernels.loops.feed import FEW_CHANNELS, Feed
 from tvm_ext.kernels.loops.form import Form, RowMaker
 from tvm_ext.kernels.loops.panel import Panel
 from tvm_ext.kernels.loops.tile import Tile, tiles
@@ -31,7 +31,7 @@ from tvm_ext.kernels.loops.window import row_tiles
 from tvm_ext.kernels.loops.winograd.plan import SWITCH, applies
 
 _POINT_CYCLES = 2.5  # for a vector of sums at a point: to store it, and to transform it back
-_STAGING_CYCLES = 4  # for a vector of input
+_STAGING_CYCLES = 4, 10  # for a vector of input, and for one that is copied in pieces
 _MARGIN = 1.05  # a small gain is not worth the larger weights
 _HEIGHTS_TRIED = 3
 
@@ -93,7 +93,9 @@ class Rowwise(Form):
     @property
     def staging_cycles(self) -> float:
         """For the whole image."""
-        return self.groups * self.group_bytes / (4 * self.contraction.lanes) * _STAGING_CYCLES
+        c = self.contraction
+        each = _STAGING_CYCLES[FEW_CHANNELS < c.inner < c.lanes]
+        return self.groups * self.group_bytes / (4 * c.lanes) * each
 
     def tiles(self, cpu: Cpu) -> list[Tile]:
         """With the cycles for the whole image, but for its staging."""
