@@ -30,6 +30,15 @@ def test_random_resizes_give_tvms_values(seed):
     assert kinds(selected).count("resize") >= 8
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_rows_that_a_thread_keeps_belong_to_their_plane(target):
+    make, outputs = Maker(), []
+    for rows, method in ((1, "linear"), (2, "linear"), (5, "linear"), (2, "nearest_neighbor")):
+        x = relay.nn.relu(make.input(2, 7, rows, 9))
+        outputs.append(relay.image.resize2d(x, (61, 75), method=method) + make.input(7, 1, 1))
+    assert kinds(Checked(outputs).on(target)).count("resize") == 4
+
+
 @functools.cache
 def pyramid():
     make = Maker(3)

@@ -250,10 +250,10 @@ class Code:
         self._block = outer
 
     @contextlib.contextmanager
-    def when_new(self, variable: Array, key: Index) -> Iterator[None]:
+    def when_new(self, keys: Array, key: Index, slot: Index = 0) -> Iterator[None]:
         """Code that a thread skips if its last task had the same key."""
-        with self.when(variable.load(0) != as_expr(key)):
-            self.store(variable, 0, key)
+        with self.when(keys.load(slot) != as_expr(key)):
+            self.store(keys, slot, key)
             yield
 
     def tasks(self, *extents: int) -> Iterator[list[Index]]:
