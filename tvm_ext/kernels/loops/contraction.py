@@ -47,6 +47,7 @@ class Source:
     view: View
     shape: Shape
     top: Index = 0  # the first of the input's rows that it holds
+    is_far: bool = False  # beyond the L2 cache, and read in more streams than a core follows
 
     @staticmethod
     def scratch(code: Code, dtype: str, shape: Shape) -> "Source":
@@ -243,6 +244,12 @@ class Contraction:
         needs_padding = any(a.is_padded for a in self.window) and not self.skips_padding
         return whole and column in (0, self.inner) and not needs_padding
 
+    def is_scattered(self, source: Source, cache_bytes: int) -> bool:
+        """Whether a tile reads a few lines from each of many chunks, which overflow the cache."""
+        image_bytes = most(math.prod(axis.size for axis in self.window)) * self.pixel_bytes
+        is_packed = self.inner == self.lanes == source.stride(_COLUMN)
+        return is_packed and self.chunks > 1 and image_bytes > cache_bytes
+
     def staging(self, code: Code, rows: int, columns: int) -> Source:
         shape = (1, self.chunks, rows, columns, self.padded_inner)
         return Source.scratch(code, self.product.data, shape)
@@ -310,9 +317,9 @@ class Contraction:
 
     def add_channels(
         self, sums: Sums, source: Source, start: Sequence[Index], panel: Panel, offset: Index = 0,
-        *, pixels: range | None = None, hides: bool = False,
+        *, pixels: range | None = None, hides: bool = False, tap: Index = 0,
     ) -> None:  # fmt: skip
-        """Add one tap, whose first input is at (image, chunk, row, column)."""
+        """Add this tap of a row, whose first input is at (image, chunk, row, column)."""
         code, depth = sums.code, self.product.depth
         pixel_stride = source.stride(_COLUMN) * self.window.columns.stride
         inner_stride = source.stride(_INNER)
@@ -328,6 +335,8 @@ class Contraction:
                 source.locate(image, chunk, row, column, 0)
             )
             weights = code.hold(offset + channel * (step_size // depth))
+            for distance in self._next_tile(source, sums.pixels, tap) if source.is_far else ():
+                code.prefetch(source.array, inputs + distance)
             if panel.lookahead and count == span:
                 panel.lookahead.advance(code)
             unroll = inner_stride > 1 and count <= _FEW_PLANES
@@ -340,6 +349,15 @@ class Contraction:
                     product.multiply_run(
                         sums, run, lambda s, v: panel.load(w + s * step_size, v), pixels
                     )
+
+    def _next_tile(self, source: Source, pixels: int, tap: Index) -> list[Index]:
+        """From a tap's first input to its share of the cache lines that the next tile adds."""
+        columns, pixel = self.window.columns, source.stride(_COLUMN)
+        line = LINE_BYTES // np.dtype(self.product.data).itemsize
+        step = pixels * columns.stride * pixel
+        share = line * ceil_div(step, line * columns.taps)
+        first = step + (columns.span() - 1) * pixel + tap * (share - columns.dilation * pixel)
+        return [first + offset for offset in range(0, share, line)]
 
     def row(
         self, code: Code, source: Source, window: Window, packed: Sequence[Array],
@@ -375,7 +393,9 @@ class Contraction:
                 for j in code.loop(alike[-1] + 1, alike[0]) if live else ():
                     at = (image, chunk, window.rows.source(y, i), window.columns.source(x, j))
                     offset = (weight_row(i) * len(taps) + j) * tap_size
-                    self.add_channels(sums, source, at, panel, offset, pixels=live, hides=hides)
+                    self.add_channels(
+                        sums, source, at, panel, offset, pixels=live, hides=hides, tap=j
+                    )
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,10 @@ class Feed:
             self.source = Source.scratch(arguments.code, c.product.data, copy or shape)
         else:
             self.window = c.window
-            self.source = Source(*arguments.find(*data.loads[0]), c.input_shape)
+            source = Source(*arguments.find(*data.loads[0]), c.input_shape)
+            is_ring = data.loads[0][0] in arguments.rings
+            is_far = not is_ring and c.is_scattered(source, arguments.cpu.l2_bytes)
+            self.source = replace(source, is_far=is_far)
 
     def rows(
         self, image: Index, first: Index, top: Index, row: Index, tile: tuple[int, int],
