@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 from tvm import tir
@@ -23,6 +24,7 @@ from tvm_ext.kernels.loops.winograd.plan import (
     doublings_of,
     tile_grid,
 )
+from tvm_ext.kernels.loops.winograd.prefetching import Prefetcher
 from tvm_ext.kernels.loops.winograd.products import Products
 
 
@@ -41,13 +43,14 @@ class Loops:
         code, c, band, width = self.code, self.contraction, self.band, self.schedule.vectors
         count = math.prod(tile_grid(c, self.m))
         bands, held = ceil_div(count, band), code.variable(-1)
+        ahead = Prefetcher(self.arguments, c, self.data, self.schedule)
         for image, number, panel in code.tasks(c.batch, bands, ceil_div(c.vectors, width)):
             top = code.hold(least(number * band, count - band))
             with code.when_new(held, image * bands + number):
                 for chunk, corner, offset in self._tiles(self.products.chunks, top):
                     self._transform_input((image, chunk, *corner), offset)
             for first, vectors in code.piece(panel, c.vectors, width):
-                self.products.multiply(first, vectors)
+                self.products.multiply(first, vectors, partial(ahead.fetch, image, top, panel))
             # The last band steps back, and leaves what the one before has stored alone.
             first, repeated = panel * width, number * band - top if count % band else 0
             for vector, corner, offset in self._tiles(

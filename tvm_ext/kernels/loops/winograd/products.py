@@ -1,7 +1,7 @@
 """The small matrix products, one at each point of the transformed tiles."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -25,6 +25,8 @@ from tvm_ext.kernels.loops.winograd.plan import (
     Plan,
     at_points,
 )
+
+Fetch = Callable[[Index, Index], None]  # runs before the products of a point, from a tile on
 
 
 class Planes:
@@ -52,7 +54,7 @@ class Products:
         on_stack = plan.is_late(schedule) and schedule.late != IN_REGISTERS
         self.room = self.code.scratch(product.weight, row) if on_stack else None
 
-    def multiply(self, first: Index, vectors: int) -> None:
+    def multiply(self, first: Index, vectors: int, fetch: Fetch) -> None:
         if self.schedule.late == IN_REGISTERS:
             self._multiply_in_registers(first)
             return
@@ -64,7 +66,7 @@ class Products:
             ahead = c.lookahead(code, packed[0], c.panel_start(first) + point_size, vectors, sweeps)
             for point in code.loop(side * side):
                 self._multiply_point(
-                    point, c.panel(packed, first, ahead), point * point_size, vectors
+                    point, c.panel(packed, first, ahead), point * point_size, vectors, fetch
                 )
             return
         end = stored.panel_start(first + vectors)
@@ -75,7 +77,7 @@ class Products:
                     self._transform_weights(stored.panel(packed, first), self.room, i, vectors)
             for j in code.loop(side):
                 panel = replace(c, strip=0).panel([self.room], 0, ahead)
-                self._multiply_point(row * side + j, panel, j * point_size, vectors)
+                self._multiply_point(row * side + j, panel, j * point_size, vectors, fetch)
 
     def _multiply_in_registers(self, vector: Index) -> None:
         """For so few tiles that the sums of a whole row of points fit the registers."""
@@ -112,7 +114,9 @@ class Products:
                 value = inputs.array.load(at, sums.lanes, stride=0)
                 code.store(sums.registers, slot, value * weight + sums.registers.load(slot))
 
-    def _multiply_point(self, point: Index, panel: Panel, offset: Index, vectors: int) -> None:
+    def _multiply_point(
+        self, point: Index, panel: Panel, offset: Index, vectors: int, fetch: Fetch
+    ) -> None:
         code, band, pixels = self.code, self.band, self.schedule.pixels
         c = at_points(self.contraction, self.m)
         shape = (c.window.taps, self.chunks, 1, band, c.lanes)
@@ -120,6 +124,7 @@ class Products:
         source = Source(self.inputs.array, view, shape)
         for sweep in code.loop(ceil_div(band, pixels)):
             tile = code.hold(least(sweep * pixels, band - pixels))
+            fetch(point, tile)
             sums = c.start(code, (), 0, pixels, vectors)
             c.add_channels(sums, source, (point, 0, 0, tile), panel, offset)
             for pixel, vector, total in sums.drain(0):
