@@ -190,3 +190,40 @@ def test_integer_chains_wrap_as_numpys_do(target):
     actual = run(library, {own.name_hint: values for own in inputs})
     for got, (_, expected) in zip(actual, chains, strict=True):
         np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_long_transposes_go_in_strips(target):
+    make = Maker()
+    outputs = [
+        relay.transpose(make.input(2, 403, 19), (0, 2, 1)) + make.input(19, 403),
+        relay.transpose(make.input(3, 512, 2, 5, dtype="int8"), (3, 0, 2, 1)),
+        relay.tanh(make.conv(make.input(1, 3, 23, 21), 3, 32)),
+    ]
+    assert not calls(Checked(outputs).on(target), "transpose", "layout_transform")
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_pixel_shuffles_are_strides(layout):
+    make = Maker()
+
+    def image(channels, rows, columns):
+        sizes = {"N": 2, "C": channels, "H": rows, "W": columns}
+        return relay.nn.relu(make.input(*map(sizes.get, layout)))
+
+    outputs = [relay.nn.depth_to_space(image(45, 4, 7), 3, layout, m) for m in ("DCR", "CRD")]
+    selected = Checked([*outputs, relay.nn.space_to_depth(image(5, 6, 14), 2, layout)]).on()
+    assert kinds(selected) == ["elementwise"] * 3
+    assert not calls(selected, "nn.depth_to_space", "nn.space_to_depth")
+
+
+def test_pixel_shuffles_between_convolutions():
+    make = Maker()
+    x = make.conv(relay.nn.space_to_depth(make.input(1, 3, 12, 8), 2), 12, 64, 3, padding=1)
+    x = make.conv(relay.nn.depth_to_space(x, 2, mode="CRD"), 16, 12, 3, padding=1)
+    Checked([relay.nn.depth_to_space(x, 2)]).on()
+
+
+def test_a_pixel_shuffle_that_drops_elements_stays_tvms():
+    selected = Checked([relay.nn.depth_to_space(Maker().input(1, 9, 3, 3), 2)]).on()
+    assert calls(selected, "nn.depth_to_space")

@@ -9,6 +9,7 @@ from tvm_ext.ir.graph import Expression
 from tvm_ext.ir.index_map import Broadcasting, Moves, Run, Shape, Slicing, Transposing
 from tvm_ext.ir.layouts import read_repacking
 from tvm_ext.ir.operators.numpy_moves import permutation
+from tvm_ext.ir.sizes import is_free
 from tvm_ext.ir.slices import read_slice
 
 Axes = tuple[int, ...]
@@ -30,6 +31,27 @@ def repacking(call: Expression) -> Moves | None:
     if layouts is None or unmoved(call) is None:  # it pads
         return None
     return layouts[0].moves_to(layouts[1], shape, call.shape)
+
+
+def depth_to_space(call: Expression) -> Moves | None:
+    parts = "ijc" if call.attrs["mode"] == "DCR" else "cij"
+    return _moving_blocks(call, call, f"n{parts}hw", "nchiwj")
+
+
+def space_to_depth(call: Expression) -> Moves | None:
+    return _moving_blocks(call, call.inputs[0], "nchiwj", "nijchw")
+
+
+def _moving_blocks(call: Expression, wide: Expression, old: str, new: str) -> Moves | None:
+    """The orders are spelled for NCHW. `wide` is the side with blocks of i by j pixels."""
+    layout, block = call.attrs["layout"], call.attrs["block_size"]
+    if layout not in ("NCHW", "NHWC") or is_free(*wide.shape) or unmoved(call) is None:
+        return None
+    n, c, h, w = (wide.shape[layout.index(axis)] for axis in "NCHW")
+    sizes = {"n": n, "c": c, "h": h // block, "w": w // block, "i": block, "j": block}
+    if layout == "NHWC":
+        old, new = ("n" + o[o.index("h") :] + o[1 : o.index("h")] for o in (old, new))
+    return (Transposing(tuple(sizes[axis] for axis in old), tuple(map(old.index, new))),)
 
 
 def broadcasting(call: Expression) -> Moves:

@@ -14,7 +14,7 @@ from tvm_ext.ir.operators import data_of, read_moves
 from tvm_ext.ir.operators.steps import PEAK, REDUCE
 from tvm_ext.ir.sizes import is_free, most
 from tvm_ext.kernels.arguments import Arguments
-from tvm_ext.kernels.emit.code import Code
+from tvm_ext.kernels.emit.code import LINE_BYTES, Code
 from tvm_ext.kernels.emit.formula import Formula
 from tvm_ext.kernels.emit.indices import Index, ceil_div
 from tvm_ext.kernels.emit.places import Place, common_shape, locate
@@ -22,6 +22,7 @@ from tvm_ext.kernels.emit.steps import Step
 from tvm_ext.kernels.emit.sums import across_lanes
 from tvm_ext.kernels.emit.vectors import Value, literal, resized, vector_type
 from tvm_ext.kernels.kernel import ENOUGH_TASKS, Kernel, Schedule
+from tvm_ext.kernels.loops.traffic import L1_BYTES
 from tvm_ext.kernels.select.formulas import Declined, Operands
 from tvm_ext.kernels.select.fusible import DTYPES, NO_STRIDES, fusible_reduction, is_elementwise
 from tvm_ext.kernels.select.matcher import Fused, Matcher, Proposal
@@ -30,6 +31,7 @@ _Position = dict[int, Index]  # by axis
 _ONLY_COPIES = "it leaves its elements in order"  # so the memory stage can make it a view
 _CHAINS = 4  # independent partial results, which hide the latency of combining
 _SPAN = 1024  # elements of a long innermost axis in one task
+_STRIP = 128  # the same, where an input is transposed
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,25 @@ class Elementwise(Kernel):
         axes = range(len(self._shape))
         return [a for a in axes if self.kept and self.kept.stride(self._shape, a) == 0]
 
+    @cached_property
+    def _crossing(self) -> int | None:
+        """The axis that fills a cache line of a transposed input, if a row's lines overflow L1."""
+        shape, last = self._shape, len(self._shape) - 1
+        if self._reduced or is_free(*shape) or shape[last] * LINE_BYTES <= L1_BYTES:
+            return None
+        strided = (v for _, v in self.formula.loads if (v.stride(shape, last) or 0) > 1)
+        return next(
+            (a for view in strided for a in range(last) if view.stride(shape, a) == 1), None
+        )
+
     def overwritable(self, schedule: Schedule) -> Formula | None:
         return None if self.collapses else self.formula
 
     def emit(self, arguments: Arguments, schedule: Schedule) -> None:
         code, shape, last = arguments.code, self._shape, len(self._shape) - 1
+        if self._crossing is not None:
+            self._emit_in_strips(arguments, self._crossing)
+            return
         outer = [axis for axis in range(last) if axis not in self._reduced]
         cut = 0
         fewest = [1 if is_free(shape[axis]) else shape[axis] for axis in outer]
@@ -84,6 +100,17 @@ class Elementwise(Kernel):
                 for start, count in (
                     code.piece(number, shape[last], span) if span else [(0, shape[last])]
                 ):
+                    for offset, lanes in self._vectors(code, count):
+                        self._group(arguments, {**at, last: start + offset}, lanes)
+
+    def _emit_in_strips(self, arguments: Arguments, crossing: int) -> None:
+        """Each line of the input is used up while it is in the cache."""
+        code, shape, last = arguments.code, self._shape, len(self._shape) - 1
+        outer = [axis for axis in range(last) if axis != crossing]
+        for *task, number in code.tasks(*(shape[a] for a in outer), ceil_div(shape[last], _STRIP)):
+            for start, count in code.piece(number, shape[last], _STRIP):
+                for index in code.loop(shape[crossing]):
+                    at = {**dict(zip(outer, task, strict=True)), crossing: index}
                     for offset, lanes in self._vectors(code, count):
                         self._group(arguments, {**at, last: start + offset}, lanes)
 
