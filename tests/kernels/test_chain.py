@@ -77,6 +77,14 @@ def test_integers_stay_exact(eager):
     assert "chain" in kinds(Checked([y]).on())
 
 
+def test_a_convolution_that_would_stage_its_rows_again_stays_apart(eager):
+    make = Maker()
+    y = make.input(1, 16, 24, 12, dtype="int8")
+    for _ in range(2):
+        y = narrowed(integer_conv(make, y, -7, (16, 16, 3, 3), padding=1, dilation=2))
+    assert "chain" not in kinds(select(module(y)))
+
+
 def depthwise(make, x, channels=16, **attrs):
     return relay.nn.relu(make.conv(x, channels, channels, 3, groups=channels, padding=1, **attrs))
 
