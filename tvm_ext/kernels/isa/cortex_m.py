@@ -46,6 +46,9 @@ class CortexM(Cpu):
     def having(cls, features: tuple[str, ...], stack_bytes: int) -> Cpu:
         return cls(features, 4, 8, stack_bytes, stack_bytes)
 
+    def is_far(self, image_bytes: int) -> bool:
+        return False  # the arena is in SRAM
+
     def float_product(self) -> Product:
         return _Product(_COST, has_vectors="mve" in self.features)
 

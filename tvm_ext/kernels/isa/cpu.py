@@ -146,6 +146,10 @@ class Cpu(abc.ABC):
         """The vectors of weights that must lie together for all the family to share them, or 0."""
         return 0
 
+    def is_far(self, image_bytes: int) -> bool:
+        """Whether an image of this size is worth prefetching."""
+        return image_bytes > self.l2_bytes
+
     def runs(self, other: "Cpu") -> bool:
         """Whether this CPU has every instruction of our code for the other."""
         return type(self) is type(other) and {*other.features} <= {*self.features}

@@ -244,11 +244,9 @@ class Contraction:
         needs_padding = any(a.is_padded for a in self.window) and not self.skips_padding
         return whole and column in (0, self.inner) and not needs_padding
 
-    def is_scattered(self, source: Source, cache_bytes: int) -> bool:
-        """Whether a tile reads a few lines from each of many chunks, which overflow the cache."""
-        image_bytes = most(math.prod(axis.size for axis in self.window)) * self.pixel_bytes
-        is_packed = self.inner == self.lanes == source.stride(_COLUMN)
-        return is_packed and self.chunks > 1 and image_bytes > cache_bytes
+    def is_scattered(self, source: Source) -> bool:
+        """Whether a tile reads a few lines from each of several chunks."""
+        return self.chunks > 1 and self.inner == self.lanes == source.stride(_COLUMN)
 
     def staging(self, code: Code, rows: int, columns: int) -> Source:
         shape = (1, self.chunks, rows, columns, self.padded_inner)

@@ -7,6 +7,7 @@ from tvm import tir
 
 from tvm_ext.ir.index_map import Shape
 from tvm_ext.ir.quantization import BYTE_DTYPES
+from tvm_ext.ir.sizes import most
 from tvm_ext.ir.windows import Axis, Window
 from tvm_ext.kernels.arguments import Arguments
 from tvm_ext.kernels.emit.formula import Formula
@@ -44,9 +45,9 @@ class Feed:
         else:
             self.window = c.window
             source = Source(*arguments.find(*data.loads[0]), c.input_shape)
-            is_ring = data.loads[0][0] in arguments.rings
-            is_far = not is_ring and c.is_scattered(source, arguments.cpu.l2_bytes)
-            self.source = replace(source, is_far=is_far)
+            image_bytes = most(c.window.rows.size * c.window.columns.size) * c.pixel_bytes
+            is_far = data.loads[0][0] not in arguments.rings and arguments.cpu.is_far(image_bytes)
+            self.source = replace(source, is_far=is_far and c.is_scattered(source))
 
     def rows(
         self, image: Index, first: Index, top: Index, row: Index, tile: tuple[int, int],

@@ -48,7 +48,7 @@ class Prefetcher:
                 self._lines(arguments.result, whole, c.output_shape, panel, (image, y + i, x + j))
 
     def _overflows(self, shape: Shape, dtype: str) -> bool:
-        return TensorType(shape[1:], dtype).size_bytes > self.arguments.cpu.l2_bytes
+        return self.arguments.cpu.is_far(TensorType(shape[1:], dtype).size_bytes)
 
     def _corner(self, tile: Index) -> list[Index]:
         m = self.schedule.winograd
