@@ -24,15 +24,15 @@ class Packings:
         def packing(schedule: Schedule) -> tuple[int, ...]:
             return schedule.transformed if fused.kernel.cpu.strip else schedule.packing
 
-        if not (weights := self._identity(fused)):
+        if not fused.weights:
             return options[0]
-        chosen = self._chosen.setdefault(weights, packing(options[0]))
+        chosen = self._chosen.setdefault(self._identity(fused), packing(options[0]))
         return next((option for option in options if packing(option) == chosen), options[0])
 
-    def _identity(self, fused: Fused) -> frozenset[Hashable]:
-        if self._across_programs:
-            return frozenset(_fingerprint(read()) for _, read in fused.weights)
-        return frozenset(node for node, _ in fused.weights)
+    def _identity(self, fused: Fused) -> Hashable:
+        """By its first weights alone, since another shape may fuse other layers behind them."""
+        node, read = fused.weights[0]
+        return _fingerprint(read()) if self._across_programs else node
 
 
 def _fingerprint(weight: np.ndarray) -> int:
