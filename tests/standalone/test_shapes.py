@@ -4,6 +4,7 @@ import pytest
 from tvm import relay
 
 import tvm_ext
+from tests.kernels.graphs import Maker
 from tests.standalone.support import IMAGE, image, named, network
 from tests.support import module
 from tvm_ext.checking.comparison import assert_close
@@ -25,6 +26,17 @@ def test_listed_shapes_share_their_weights(built, tmp_path):
         session.run({IMAGE: image(12)})
     with pytest.raises(tvm_ext.Error, match=r"up to 24, up to 24\], not \[1, 3, 25, 25\]"):
         session.run({IMAGE: image(25)})
+
+
+def test_weights_are_shared_where_one_shape_fuses_their_layer(tmp_path):
+    def block(side):
+        make = Maker()
+        x = relay.nn.relu(make.conv(make.conv(make.input(1, 3, side, side), 3, 384), 384, 384))
+        return module(make.conv(x, 384, 384, 5, groups=384, padding=2))
+
+    built = tvm_ext.build_standalone([block(10), block(23)], tmp_path / "m.so", "llvm -mcpu=znver5")
+
+    assert built.weight_bytes < 1.2 * 4 * 384 * 384
 
 
 def test_modules_that_are_not_one_model_are_refused(tmp_path):

@@ -56,7 +56,8 @@ class X86(Cpu):
         return Product(self.core.step, spare_registers=1 if "fma" in self.features else 2)
 
     def folding_product(self) -> Product | None:
-        return Folding(self.core.step, run_steps=2) if self.lanes == 16 else None
+        # With fewer spare registers, LLVM may spill a whole tile's sums.
+        return Folding(self.core.step, spare_registers=3, run_steps=2) if self.lanes == 16 else None
 
     def integer_product(self, inputs: Bounds, weights: Bounds) -> Product:
         if self._has_vnni and fit_bytes(inputs, weights):
