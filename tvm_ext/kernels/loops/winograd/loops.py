@@ -8,7 +8,7 @@ import numpy as np
 from tvm import tir
 
 from tvm_ext.kernels.arguments import Arguments
-from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, digits_of, greatest, least
+from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, greatest, least
 from tvm_ext.kernels.emit.places import Place
 from tvm_ext.kernels.emit.sums import UNROLLED_EPILOGUE_COST
 from tvm_ext.kernels.emit.vectors import Value, convert, literal, splat, vector_type
@@ -22,6 +22,7 @@ from tvm_ext.kernels.loops.toom_cook import (
 from tvm_ext.kernels.loops.winograd.plan import (
     Plan,
     doublings_of,
+    tile_corner,
     tile_grid,
 )
 from tvm_ext.kernels.loops.winograd.prefetching import Prefetcher
@@ -65,9 +66,7 @@ class Loops:
         code, c = self.code, self.contraction
         for vector in code.loop(vectors):
             for tile in code.loop(self.band, skipped):
-                corner = [
-                    code.hold(i * self.m) for i in digits_of(top + tile, tile_grid(c, self.m))
-                ]
+                corner = tile_corner(code, c, self.m, top + tile)
                 yield vector, corner, code.hold((vector * self.band + tile) * c.lanes)
 
     def _divided(self, total: Value) -> Value:

@@ -8,8 +8,9 @@ import numpy as np
 
 from tvm_ext.ir.passes import is_disabled
 from tvm_ext.ir.windows import Axis, Window
+from tvm_ext.kernels.emit.code import Code
 from tvm_ext.kernels.emit.formula import Formula
-from tvm_ext.kernels.emit.indices import ceil_div
+from tvm_ext.kernels.emit.indices import Index, ceil_div, digits_of
 from tvm_ext.kernels.emit.steps import Bounds
 from tvm_ext.kernels.isa.cpu import Cpu
 from tvm_ext.kernels.kernel import Schedule, imbalance
@@ -85,6 +86,11 @@ def doublings_of(m: int) -> int:
 
 def tile_grid(c: Contraction, m: int) -> tuple[int, int]:
     return ceil_div(c.window.rows.outputs, m), ceil_div(c.window.columns.outputs, m)
+
+
+def tile_corner(code: Code, c: Contraction, m: int, tile: Index) -> list[Index]:
+    """The first output row and column of the tile with this number."""
+    return [code.hold(n * m) for n in digits_of(tile, tile_grid(c, m))]
 
 
 def at_points(c: Contraction, m: int) -> Contraction:

@@ -14,7 +14,7 @@ from tvm_ext.kernels.emit.indices import Index, as_expr, ceil_div, digits_of, le
 from tvm_ext.kernels.emit.places import locate
 from tvm_ext.kernels.kernel import Schedule
 from tvm_ext.kernels.loops.contraction import Contraction
-from tvm_ext.kernels.loops.winograd.plan import tile_grid
+from tvm_ext.kernels.loops.winograd.plan import tile_corner
 
 _COLUMN = 3
 
@@ -36,24 +36,19 @@ class Prefetcher:
         arguments, c, m = self.arguments, self.contraction, self.schedule.winograd
         i, j = map(as_expr, digits_of(point, (m + 2, m + 2)))
         if self._overflows(c.input_shape, self.data.dtype):
-            y, x = self._corner(top + self.schedule.band + tile)
+            y, x = tile_corner(arguments.code, c, m, top + self.schedule.band + tile)
             start = image, c.window.rows.source(y + i), c.window.columns.source(x + j + 2)
             with arguments.code.when(j < m):  # its first two columns are the last tile's
                 for operand, view in self.data.loads:
                     self._lines(*arguments.find(operand, view), c.input_shape, panel, start)
         if self._overflows(c.output_shape, arguments.result.dtype):
-            y, x = self._corner(top + tile)
+            y, x = tile_corner(arguments.code, c, m, top + tile)
             whole = View.whole(math.prod(c.output_shape))
             with arguments.code.when(tir.all(i < m, j < m)):
                 self._lines(arguments.result, whole, c.output_shape, panel, (image, y + i, x + j))
 
     def _overflows(self, shape: Shape, dtype: str) -> bool:
         return self.arguments.cpu.is_far(TensorType(shape[1:], dtype).size_bytes)
-
-    def _corner(self, tile: Index) -> list[Index]:
-        m = self.schedule.winograd
-        grid = tile_grid(self.contraction, m)
-        return [self.arguments.code.hold(n * m) for n in digits_of(tile, grid)]
 
     def _lines(
         self, array: Array, view: View, shape: Shape, panel: Index, start: tuple[Index, ...]
